@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from farm.backends import runtime
+from farm.pilots import runtime
 
 from . import taskfiles
 from .process import MEGABYTE, Process, Sample, Trial, require

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .backends import Backend, Pilot, PilotRequest
-    from .backends.htcondor import HTCondor
-    from .backends.local import Local
-    from .backends.slurm import Slurm
-    from .master import Master
+    from .api.master import Master
+    from .pilots.backend import Backend, Pilot, PilotRequest
+    from .pilots.backends.htcondor import HTCondor
+    from .pilots.backends.local import Local
+    from .pilots.backends.slurm import Slurm
     from .task import InputError, Result, RunError, Task
 
 __version__ = "0.1.0"
@@ -27,11 +27,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    ".backends": ("Backend", "Pilot", "PilotRequest"),
-    ".backends.htcondor": ("HTCondor",),
-    ".backends.local": ("Local",),
-    ".backends.slurm": ("Slurm",),
-    ".master": ("Master",),
+    ".pilots.backend": ("Backend", "Pilot", "PilotRequest"),
+    ".pilots.backends.htcondor": ("HTCondor",),
+    ".pilots.backends.local": ("Local",),
+    ".pilots.backends.slurm": ("Slurm",),
+    ".api.master": ("Master",),
     ".task": ("InputError", "Result", "RunError", "Task"),
 }
 

@@ -9,11 +9,12 @@ names the loan under which the task is now held.
 """
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import msgpack
 
-VERSION = 1
+VERSION = 2
 MAX_FRAME_BYTES = 32 << 20  # of what a worker may send
 CHUNK_BYTES = 1 << 20
 WINDOW_BYTES = 8 << 20  # of file data in flight, each way
@@ -87,10 +88,28 @@ class Piece(NamedTuple):
     data: bytes
 
 
+class Cause(IntEnum):
+    """What kind of thing made an attempt fail."""
+
+    EXIT = 0  # its process ended with a status other than 0, or by a signal
+    EXCEPTION = 1  # its function raised
+    TIMEOUT = 2
+    MEMORY = 3
+    START = 4  # it could not be started
+    OUTPUT = 5  # what it should bring back is missing, or cannot be read or placed
+    WORKER = 6  # its worker could not do its own part, or left
+
+
+class Failure(NamedTuple):
+    cause: Cause
+    text: str  # for people; nothing is decided by it
+    certain: bool = False  # it would happen on any worker, so it says nothing against this one
+
+
 class Outcome(NamedTuple):
     task: int
     loan: int
-    reason: str | None = None  # None is success
+    failure: Failure | None = None
     exit_code: int | None = None
     started: float = 0.0  # on the master's calendar clock
     seconds: float = 0.0
@@ -98,7 +117,6 @@ class Outcome(NamedTuple):
     max_rss_bytes: int | None = None
     staging_seconds: float = 0.0
     value: bytes | None = None
-    certain: bool = False  # a failure that says nothing against the worker
     sandboxed: bool = False
     pieces: Sequence[Piece] = ()
 
@@ -115,6 +133,7 @@ class Hello(NamedTuple):
     room: Room  # no cpus until its setup is done
     seconds_left: float | None
     holds: Sequence[tuple[int, int]]  # task and loan
+    group: str = ""  # of its pilot; none if it was started by hand
 
 
 class Report(NamedTuple):
@@ -155,6 +174,7 @@ class Site(NamedTuple):
     setup: str
     setup_files: Sequence[Entry]
     setup_urls: Sequence[str]
+    is_local: bool  # the worker is on the master's machine, so it needs no proof
 
 
 class Welcome(NamedTuple):

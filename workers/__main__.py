@@ -1,8 +1,8 @@
 """Starts a worker: `python -m farm.workers TICKET [NAME=VALUE]...`.
 
 Users get here through `farm worker`, local backends and pilots. The names are slots, memory (in
-bytes), gpus (ids, with commas), walltime (seconds), pilot (its id), parent (a process to end with)
-and scratch (a directory that is the worker's to remove).
+bytes), gpus (ids, with commas), walltime (seconds), pilot (its id), group (the pilot's), parent
+(a process to end with) and scratch (a directory that is the worker's to remove).
 """
 
 import gc
@@ -35,7 +35,8 @@ def main(ticket: str, options: dict[str, str]) -> int:
     name = f"{node.partition('.')[0]}-{os.getpid()}-{token}"
     scratch = os.path.realpath(options.get("scratch") or host.scratch_path(name))
     seconds = _seconds_left(options)
-    hello = Hello(VERSION, name, node, os.getpid(), options.get("pilot", ""), room, seconds, ())
+    pilot, group = options.get("pilot", ""), options.get("group", "")
+    hello = Hello(VERSION, name, node, os.getpid(), pilot, room, seconds, (), group)
     family = Family(3 * most + 8, scratch)
     try:
         if "scratch" not in options:

@@ -112,7 +112,7 @@ class Agent:
                 with open(site.proof[0]) as file:
                     around.sees_submit_directory = file.read() == site.proof[1]
             except OSError:
-                around.sees_submit_directory = bool(self._parent)
+                around.sees_submit_directory = site.is_local
 
     def _keep_session(self, now: float) -> None:
         line, ledger = self._line, self._ledger

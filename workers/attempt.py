@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
-from farm.protocol import Recipe, Site
+from farm.protocol import Failure, Recipe, Site
 
 from .family import signal_all, signal_group, tree
 from .ledger import Job
@@ -43,10 +43,10 @@ class Attempt:
     pid: int = 0
     began: float = 0.0
     alarm: float = inf  # when it needs looking at
-    verdict: str | None = None  # why the worker ended it
+    verdict: Failure | None = None  # why the worker ended it
     doomed: list[Any] = field(default_factory=list)
 
-    def end(self, verdict: str, now: float) -> None:
+    def end(self, verdict: Failure, now: float) -> None:
         """Ask its processes to end; when the grace has run out, make them."""
         if self.verdict is None:
             self.verdict, self.alarm = verdict, now + GRACE_SECONDS
@@ -68,7 +68,7 @@ class Attempt:
 class Surroundings:
     def __init__(self, scratch: str, cpus: int) -> None:
         self.scratch = scratch
-        self.site = Site("", ("", ""), 0.0, (0, 0), (), "", "", (), ())
+        self.site = Site("", ("", ""), 0.0, (0, 0), (), "", "", (), (), False)
         self.sees_submit_directory = False
         self.clock_offset = 0.0  # from this worker's monotonic clock to the master's calendar
         self.first_slot = 0

@@ -23,7 +23,9 @@ from farm.protocol import (
     STDERR,
     STDOUT,
     VALUE,
+    Cause,
     Entry,
+    Failure,
     Outcome,
 )
 
@@ -191,7 +193,7 @@ class Calls:
                 except OSError as error:
                     if attempt := process.attempt:
                         reason = f"the worker could not keep its output: {error.strerror}"
-                        attempt.end(reason, time.monotonic())
+                        attempt.end(Failure(Cause.WORKER, reason), time.monotonic())
                         attempt.kill()
 
     def _answered(self, process: _Process) -> None:
@@ -230,10 +232,13 @@ class Calls:
             if out or err or type(value) is str:
                 parts = (STDOUT, out), (STDERR, err), (VALUE, type(value) is str and value)
                 sources = [Source(part, "", content) for part, content in parts if content]
+            failure = None
+            if reason is not None:
+                failure = Failure(Cause.EXCEPTION, reason, pickled and state == script.RAISED)
             outcome = Outcome(
                 job.task,
                 job.loan,
-                reason,
+                failure,
                 1 if state else 0,
                 began + offset,
                 seconds,
@@ -241,7 +246,6 @@ class Calls:
                 None,
                 0.0,
                 value if type(value) is bytes else None,
-                pickled and state == script.RAISED,
             )
             if not jobs:
                 last = outcome, sources
@@ -267,9 +271,9 @@ class Calls:
                 job, seconds = attempt.job, time.monotonic() - attempt.began
                 started = attempt.began + self._around.clock_offset
                 reason = f"its process died: {describe_exit(code)}"
-                outcome = Outcome(job.task, job.loan, reason, code, started, seconds)
-                certain = isinstance(job.recipe.function, bytes)
-                last = outcome._replace(certain=certain), self._last_words(process)
+                failure = Failure(Cause.EXIT, reason, isinstance(job.recipe.function, bytes))
+                outcome = Outcome(job.task, job.loan, failure, code, started, seconds)
+                last = outcome, self._last_words(process)
             self._ended(attempt, *last)
         if self._processes.get(slot) is process:
             self._retire(slot)

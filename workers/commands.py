@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from farm.protocol import INLINE_BYTES, STDERR, STDIN, STDOUT, Outcome
+from farm.protocol import INLINE_BYTES, STDERR, STDIN, STDOUT, Cause, Failure, Outcome
 
 from .attempt import Attempt, Source, Surroundings, describe_exit
 from .cache import Cache
@@ -145,13 +145,14 @@ class Commands:
         self, attempt: Attempt, captures: list[_Capture], code: int, usage: resource.struct_rusage
     ) -> None:
         job, seconds = attempt.job, time.monotonic() - attempt.began
-        reason = describe_exit(code) if code else None
+        failure = Failure(Cause.EXIT, describe_exit(code)) if code else None
         sources = []
         self.talkative -= bool(self.talkative)
         for part, capture in zip((STDOUT, STDERR), captures, strict=False):
             capture.close()
             if capture.error:
                 reason = f"the worker could not keep its output: {capture.error.strerror}"
+                failure = Failure(Cause.WORKER, reason)
             if capture.content:
                 sources.append(Source(part, "", capture.content))
                 if isinstance(capture.content, str):
@@ -162,7 +163,7 @@ class Commands:
         outcome = Outcome(
             job.task,
             job.loan,
-            reason,
+            failure,
             code,
             attempt.began + self.around.clock_offset,
             seconds,

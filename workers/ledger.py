@@ -244,10 +244,10 @@ class Ledger:
         for job, outcome in ended:
             if self.held.get(job.task) is job:
                 self._outcomes.append(outcome)
-                prompt |= job.terms.prompt or outcome.reason is not None
+                prompt |= job.terms.prompt or outcome.failure is not None
                 if outcome.seconds > self._longest:
                     self._longest = outcome.seconds
-                if outcome.pieces or outcome.value or outcome.reason:
+                if outcome.pieces or outcome.value or outcome.failure:
                     self._bytes += _weigh(outcome)
         self._begun = True
         dry = not self._backlog or len(self._backlog[max(self._backlog)]) <= self._low
@@ -348,5 +348,5 @@ class Ledger:
 
 
 def _weigh(outcome: Outcome) -> int:
-    size = len(outcome.value or b"") + len(outcome.reason or "")
+    size = len(outcome.value or b"") + len(outcome.failure.text if outcome.failure else "")
     return size + sum(len(piece.data) + len(piece.name) for piece in outcome.pieces)

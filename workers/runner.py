@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 from itertools import islice
 from math import inf
 
-from farm.protocol import BLOB, OUTPUT, Entry, Outcome
+from farm.protocol import BLOB, OUTPUT, Cause, Entry, Failure, Outcome
 
 from .attempt import Attempt, Source, Surroundings
 from .cache import Cache
@@ -27,7 +27,7 @@ PAUSE_EVERY_SECONDS = 60  # nothing starts during a doubt, unless such ends are 
 _SIGNALLED = {code for n in (signal.SIGTERM, signal.SIGKILL) for code in (-n, 128 + n)}
 # Files are fetched for this many jobs beyond those that could start, and this many bytes.
 AHEAD_JOBS, AHEAD_BYTES = 64, 256 << 20
-_CANCELLED = "cancelled"
+_CANCELLED = Failure(Cause.WORKER, "cancelled")
 
 
 class Runner:
@@ -148,20 +148,24 @@ class Runner:
         job, now = attempt.job, time.monotonic()
         attempt.staging_seconds += now - attempt.began
         attempt.began = now
-        reason, code = job.recipe.refusal or attempt.verdict, None
-        if error:
+        failure, code = attempt.verdict, None
+        if job.recipe.refusal:
+            failure = Failure(Cause.START, job.recipe.refusal, certain=True)
+        elif error:
             reason = f"the worker could not make its sandbox: {error.strerror}"
-        elif not reason:
+            failure = Failure(Cause.WORKER, reason)
+        elif not failure:
             if self._around.lacks_descriptors and not job.recipe.function:
                 self._calls.dismiss(attempt.slot)
             try:
                 (self._calls if job.recipe.function else self._commands).start(attempt)
             except OSError as trouble:
                 reason = f"cannot start {trouble.filename}: {trouble.strerror}"
+                failure = Failure(Cause.START, reason)
                 code = 127 if isinstance(trouble, FileNotFoundError) else 126
-        if reason:
-            started, certain = now + self._around.clock_offset, bool(job.recipe.refusal)
-            self._ended(attempt, Outcome(*job[:2], reason, code, started, certain=certain), [])
+        if failure:
+            started = now + self._around.clock_offset
+            self._ended(attempt, Outcome(job.task, job.loan, failure, code, started), [])
             return
         if job.terms.timeout or job.terms.need.memory:
             attempt.alarm = self._next_check(attempt, now)
@@ -179,7 +183,8 @@ class Runner:
         if attempt.verdict:
             attempt.end(attempt.verdict, now)
         elif terms.timeout and now >= attempt.began + terms.timeout:
-            attempt.end(f"timeout: it ran for more than {terms.timeout:g} s", now)
+            reason = f"timeout: it ran for more than {terms.timeout:g} s"
+            attempt.end(Failure(Cause.TIMEOUT, reason), now)
         elif limit and resident_bytes(tree(attempt.pid), limit) > limit:
             attempt.end(_too_much(limit), now)
             attempt.kill()
@@ -187,7 +192,7 @@ class Runner:
             attempt.alarm = self._next_check(attempt, now)
             self._calls.break_up(attempt)
 
-    def _end(self, attempt: Attempt, verdict: str, now: float) -> None:
+    def _end(self, attempt: Attempt, verdict: Failure, now: float) -> None:
         attempt.end(verdict, now)
         self.alarm = min(self.alarm, attempt.alarm)
 
@@ -202,7 +207,7 @@ class Runner:
         if attempt.verdict:
             attempt.pid = 0
             attempt.kill()
-        if outcome is None or attempt.verdict == _CANCELLED:
+        if outcome is None or attempt.verdict is _CANCELLED:
             if outcome and not self.halted:
                 self._ledger.abandon(job, now)
             if sandbox:
@@ -212,7 +217,7 @@ class Runner:
             self.cache.discard(bytes.fromhex(job.data))  # large arguments, of this call alone
         limit = job.terms.need.memory
         if attempt.verdict or 0 < limit < (outcome.max_rss_bytes or 0):
-            outcome = outcome._replace(reason=attempt.verdict or _too_much(limit))
+            outcome = outcome._replace(failure=attempt.verdict or _too_much(limit))
         if sandbox:
             outcome = self._collect(sandbox, outcome, sources)
         if outcome.exit_code in _SIGNALLED and not attempt.verdict:
@@ -226,21 +231,23 @@ class Runner:
             self._ledger.finish([(job, outcome)], now)
 
     def _collect(self, sandbox: Sandbox, outcome: Outcome, sources: list[Source]) -> Outcome:
-        reason = outcome.reason
+        failure = outcome.failure
         for digest in sandbox.spoiled():
             self.cache.discard(digest)
         try:
             files, missing = sandbox.collect()
             sources += [Source(OUTPUT, name, path) for name, path in files.items()]
             if missing:
-                reason = reason or f'it did not write its output "{missing[0]}"'
+                reason = f'it did not write its output "{missing[0]}"'
+                failure = failure or Failure(Cause.OUTPUT, reason)
         except OSError as error:
-            reason = reason or f"its sandbox cannot be read: {error.strerror}"
-        return outcome._replace(reason=reason, sandboxed=True)
+            reason = f"its sandbox cannot be read: {error.strerror}"
+            failure = failure or Failure(Cause.OUTPUT, reason)
+        return outcome._replace(failure=failure, sandboxed=True)
 
     def _deliver(self, job: Job, outcome: Outcome, sources: list[Source]) -> None:
         self.uploads.deliver(job, outcome, sources, None, time.monotonic())
 
 
-def _too_much(limit: int) -> str:
-    return f"memory: it used more than its {limit >> 20:,}M"
+def _too_much(limit: int) -> Failure:
+    return Failure(Cause.MEMORY, f"memory: it used more than its {limit >> 20:,}M")

@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from farm.protocol import CHUNK_BYTES, INLINE_BYTES, OUTPUT, WINDOW_BYTES, Outcome, Piece, Put
+from farm.protocol import (
+    CHUNK_BYTES,
+    INLINE_BYTES,
+    OUTPUT,
+    WINDOW_BYTES,
+    Cause,
+    Failure,
+    Outcome,
+    Piece,
+    Put,
+)
 
 from .attempt import Source
 from .ledger import Job, Ledger
@@ -87,7 +97,7 @@ class Uploads:
                     return pieces, False
         except OSError as error:
             reason = f"cannot read {os.path.basename(error.filename or '')}: {error.strerror}"
-            upload.outcome = upload.outcome._replace(reason=reason)
+            upload.outcome = upload.outcome._replace(failure=Failure(Cause.OUTPUT, reason))
         return pieces, True
 
 

@@ -98,7 +98,7 @@ class SimulatedMaster:
         if not self._durable:
             return
         ended = [
-            (outcome.task, "failed" if outcome.reason else "succeeded", attempts)
+            (outcome.task, "failed" if outcome.failure else "succeeded", attempts)
             for _, outcome, attempts in actions.ended
         ]
         ended += [(task, state, 0) for tasks, state, _ in actions.closed for task in tasks]

@@ -73,8 +73,8 @@ class Referee(Observer):
                 self._misjudged.add(outcome.task)
         for worker, outcome, attempts in actions.ended:
             assert self.runs[outcome.task] >= attempts, "more attempts are charged than were made"
-            assert attempts == self.world.array_of(outcome.task).retries + 1 or not outcome.reason
-            if not outcome.reason:
+            assert attempts == self.world.array_of(outcome.task).retries + 1 or not outcome.failure
+            if not outcome.failure:
                 self.succeeded.add(outcome.task)
                 self._once[outcome.task] = self.workers[worker.name], -1
         for worker, _ in actions.left:

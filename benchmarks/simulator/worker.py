@@ -3,7 +3,7 @@
 from math import inf
 
 from farm.core.records import STRIDE
-from farm.protocol import VERSION, Bye, Frame, Hello, Outcome, Room
+from farm.protocol import VERSION, Bye, Cause, Failure, Frame, Hello, Outcome, Room
 from workers.ledger import Job, Ledger
 
 from .master import Peer, SimulatedMaster
@@ -104,8 +104,11 @@ class SimulatedWorker:
         self.busy_seconds += seconds
         self.loan_seconds[job.loan] = self.loan_seconds.get(job.loan, 0) + seconds
         self._end(job, interrupted=False)
-        reason = "exit code 1" if self.bad or job.task % STRIDE in array.failing else None
-        self.ledger.finish([(job, Outcome(job.task, job.loan, reason, seconds=seconds))], world.now)
+        fails = self.bad or job.task % STRIDE in array.failing
+        failure = Failure(Cause.EXIT, "exit code 1") if fails else None
+        self.ledger.finish(
+            [(job, Outcome(job.task, job.loan, failure, seconds=seconds))], world.now
+        )
         self.pump()
 
     def _end(self, job: Job, interrupted: bool) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import click
 import msgspec
 
-from .. import display
-from ..client import Client
+from ..api import display
 from ..store.rows import Row
 from ..task import Result
-from .places import find_run
+from ..transport.client import Client
+from .find_run import find_run
 
 run_argument = click.argument("run", required=False)
 ids_option = click.option(
@@ -46,7 +46,7 @@ def results(run: str | None, style: str, failed: bool, names: tuple[str, ...]) -
     client = Client(find_run(run))
     found = (row.result(client.run) for row in client.rows(names, failed))
     if style == "csv":
-        from ..inputs.spreadsheet import results_csv
+        from ..formats.spreadsheet import results_csv
 
         with open(
             sys.stdout.fileno(),

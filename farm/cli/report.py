@@ -8,11 +8,11 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from .. import display
-from ..client import Client
+from ..api import display
 from ..store.queries import STATES
 from ..store.timeline import EDGES
 from ..task import InputError
+from ..transport.client import Client
 from . import report_charts as charts
 from .report_charts import size_label, text, time_label
 

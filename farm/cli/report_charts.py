@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from .. import display
+from ..api import display
 from ..store.timeline import STEPS
 
 Levels = Mapping[str, Sequence[float]]  # slots in each state, step by step

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..inputs import TYPES, read
+from ..formats import TYPES, read
 from ..task import MAX_COUNT, InputError, Limits, Line, Task, parse_seconds
 
 if TYPE_CHECKING:
-    from ..backends import Backend
+    from ..pilots.backend import Backend
 
 _POSITIVE = click.IntRange(min=1)
 _OF_BACKENDS = (
@@ -142,7 +142,7 @@ def run(**options: Any) -> int:
     The same command again resumes. Exit status: 0 all succeeded, 1 some did not, 2 bad input,
     3 the run could not go on, 130 interrupted.
     """
-    from .places import directory_for, source_of
+    from .find_run import directory_for, source_of
     from .session import Plan, dry_run, execute
 
     words, tables = list(options["words"]), list(options["each"])
@@ -176,7 +176,7 @@ def _lines(
             raise InputError(f"--limit {stage}={text}: N must be a whole number from 1")
         limits[stage] = int(text)
     if is_sweep:
-        from ..inputs.table import sweep
+        from ..formats.table import sweep
 
         inputs = list(options["inputs"]) or None
         template = Task(words, count=options["count"], inputs=inputs, stdout=options["stdout"])

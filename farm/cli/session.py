@@ -11,9 +11,10 @@ from contextlib import closing, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
-from .. import display, host
-from ..backends import Backend, PilotRequest
-from ..master import Master
+from .. import host
+from ..api import display
+from ..api.master import Master
+from ..pilots.backend import Backend, PilotRequest
 from ..server.checks import encode, with_defaults
 from ..server.intake import Batch
 from ..server.supply import size_pilots

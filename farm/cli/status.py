@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .. import display
-from ..client import Client
+from ..api import display
 from ..store.queries import STATES
+from ..transport.client import Client
 
 REFRESH_SECONDS = 1.0
 MOST_STAGES, MOST_WORKERS = 20, 8

@@ -8,12 +8,12 @@ from contextlib import suppress
 import click
 import msgspec
 
-from .. import display
-from ..client import Client
-from ..inputs import TYPES, read
+from ..api import display
+from ..formats import TYPES, read
 from ..store.directory import read_json
 from ..task import InputError, Limits, Task, parse_bytes, parse_seconds
-from .places import find_run
+from ..transport.client import Client
+from .find_run import find_run
 
 
 @click.command()

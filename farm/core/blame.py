@@ -49,9 +49,10 @@ class Judge:
     def failed(self, worker: Worker, kind: Kind, outcome: Outcome) -> None:
         self._untried.pop(worker, None)
         worker.failures += 1
+        certain = outcome.failure and outcome.failure.certain
         if suspect := self._trials.pop(outcome.task, None):
             self._stand(suspect, "cleared")
-        if suspect or outcome.certain or worker.successes or worker.standing == "cleared":
+        if suspect or certain or worker.successes or worker.standing == "cleared":
             self.work.settle(worker, kind, outcome)
         elif worker.standing == "benched":
             self.work.retry(worker, kind, outcome, "its worker was benched")

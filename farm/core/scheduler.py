@@ -12,6 +12,8 @@ from ..protocol import (
     Ack,
     Bye,
     Cancel,
+    Cause,
+    Failure,
     Frame,
     Hello,
     Leave,
@@ -209,7 +211,7 @@ class Scheduler:
             loan = held.get(outcome.task)
             if loan is not None and loan.number == outcome.loan:
                 release(outcome.task)
-                if outcome.reason is None:
+                if outcome.failure is None:
                     judge.succeeded(worker, loan.kind, outcome)
                 else:
                     judge.failed(worker, loan.kind, outcome)
@@ -251,7 +253,8 @@ class Scheduler:
         for task in list(worker.held):
             loan = work.release(task)
             if task in running and not self.stopping:
-                work.actions.tried.append((worker, Outcome(task, loan.number, why), "interrupted"))
+                outcome = Outcome(task, loan.number, Failure(Cause.WORKER, why))
+                work.actions.tried.append((worker, outcome, "interrupted"))
             if vanished:
                 reason = self.judge.lost(worker, loan.kind, task)
             else:

@@ -137,12 +137,12 @@ class Work:
         """Count an attempt: it is the task's result, unless a retry is left."""
         task = outcome.task
         failures = self.failures.get(task, 0)
-        if outcome.reason is not None and failures < kind.retries:
+        if outcome.failure is not None and failures < kind.retries:
             self.failures[task] = failures + 1
             self.retry(worker, kind, outcome, "retried")
         else:
             self.actions.ended.append((worker, outcome, failures + 1))
-            self._end(kind, (task,), "succeeded" if outcome.reason is None else "failed")
+            self._end(kind, (task,), "succeeded" if outcome.failure is None else "failed")
 
     def retry(self, worker: Worker, kind: Kind, outcome: Outcome, why: str) -> None:
         self.actions.tried.append((worker, outcome, why))

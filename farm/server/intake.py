@@ -16,12 +16,12 @@ from ..core.records import STRIDE, Kind, tasks_of
 from ..core.scheduler import Scheduler
 from ..placeholders import destination, member
 from ..protocol import Room, unpack_entries
+from ..software.programs import programs
 from ..store.database import Database
 from ..task import InputError, Limits, Line, PilotOptions, Task
 from .checks import bytes_of, check, is_glob, seconds_of, with_defaults
 from .graph import Clause, Graph, names_of
 from .lines import Lines
-from .programs import programs
 from .reuse import Reuse
 from .staging import Staging
 

@@ -17,18 +17,18 @@ from math import ceil, inf
 from typing import Any
 
 from .. import host
-from ..backends import Backend
 from ..core.pilots import LOCAL
 from ..core.records import STRIDE, tasks_of
 from ..core.scheduler import Scheduler
+from ..pilots.backend import Backend
 from ..placeholders import member
 from ..protocol import Frame, pack_frame
 from ..store.database import explain
 from ..store.directory import RunDirectory
 from ..task import InputError, Line, RunError
+from ..transport.zeromq import Gateway, decode
 from .admin import Admin
 from .functions import Functions
-from .gateway import Gateway, decode
 from .intake import Batch, Intake
 from .opening import Opening
 from .reception import Reception

@@ -75,7 +75,7 @@ class Reception:
                     unchanged = lent.files
                 else:  # nobody knows which version ran, so the result must not be reused
                     lent = all_lent[outcome.task] = lent._replace(print=0)
-            if parcel or lent.task or (lent is not _CALL and outcome.reason):
+            if parcel or lent.task or (lent is not _CALL and outcome.failure):
                 parcel, value = parcel or Parcel(), outcome.value
                 if lent is _CALL:
                     value = parcel.read((VALUE, "")) or value
@@ -103,6 +103,7 @@ class Reception:
             backend.setup if backend else "",
             server.shipping.setup_files,
             [source for source in backend.setup_inputs if "://" in source] if backend else (),
+            hello.group == "local",
         )
 
     def _leave_proof(self, directory: str) -> tuple[str, str]:

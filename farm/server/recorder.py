@@ -156,7 +156,8 @@ class Recorder:
         self._stages.clear()
 
     def _row(self, worker: Worker, outcome: Outcome, state: str, attempts: int) -> tuple[Any, ...]:
-        task, loan, reason, code, started, seconds, cpu, rss, staging, *_ = outcome
+        task, loan, failure, code, started, seconds, cpu, rss, staging, *_ = outcome
+        reason = failure.text if failure else None
         value, stdout, stderr, files = self.kept.pop((task, loan), _NOTHING)
         lent, alike = self._lent.get(task), None
         if lent and value is None:
@@ -188,7 +189,8 @@ class Recorder:
         endings: dict[Caller, list[tuple[int, Ending]]] = {}
         total = 0.0
         for worker, outcome, attempts in ended:
-            task, loan, reason, code, started, seconds, cpu, rss, staging, value, _, _, _ = outcome
+            task, loan, failure, code, started, seconds, cpu, rss, staging, value, _, _ = outcome
+            reason = failure.text if failure else None
             state = "succeeded" if reason is None else "failed"
             extra = kept.get((task, loan)) if kept else None
             if extra is None and reason is None and rss is None:
@@ -214,7 +216,7 @@ class Recorder:
         self._db.insert(f"REPLACE INTO results ({_PLAIN}, value)", valued)
         self._db.insert("REPLACE INTO results", full)
         if self._disown:
-            list(self._db.among(self._disown, [o.task for _, o, _ in ended if o.reason is None]))
+            list(self._db.among(self._disown, [o.task for _, o, _ in ended if not o.failure]))
         self._settled(stored, endings.items())
 
     def _record_closed(self, tasks: Sequence[int], state: str, reason: str) -> None:

@@ -15,7 +15,18 @@ from urllib.parse import quote
 
 from ..core.records import STRIDE
 from ..placeholders import destination
-from ..protocol import INLINE_BYTES, OUTPUT, STDERR, STDOUT, VALUE, Outcome, Piece, pack
+from ..protocol import (
+    INLINE_BYTES,
+    OUTPUT,
+    STDERR,
+    STDOUT,
+    VALUE,
+    Cause,
+    Failure,
+    Outcome,
+    Piece,
+    pack,
+)
 from ..store.database import Database
 from ..store.directory import RunDirectory
 from ..task import Task
@@ -127,7 +138,8 @@ class Returns:
 
     def unpack(self, outcome: Outcome, parcel: Parcel, lent: Lent) -> tuple[Outcome, Kept]:
         """Put everything in place. The outcome becomes a failure if that cannot be done."""
-        items, task, reason = parcel.items, lent.task or Task(), outcome.reason
+        items, task = parcel.items, lent.task or Task()
+        cause, reason, certain = outcome.failure or (Cause.OUTPUT, "", False)
         names = [name for part, name in items if part == OUTPUT]
         placed: list[str] = []
         owner = Owner(outcome.task, outcome.loan, lent.id, task.replace)
@@ -145,7 +157,7 @@ class Returns:
                     items.pop((part, ""), None)
         except Refused as error:
             reason = reason or str(error)
-            outcome = outcome._replace(certain=True)
+            certain = True
         if reason:
             placed += self._keep_failed(parcel, lent.id)
         stdout, stderr, value = (self._store(items.get((p, ""))) for p in (STDOUT, STDERR, VALUE))
@@ -154,7 +166,8 @@ class Returns:
             reason += diagnose(outcome, said, lent.files, self._directory)
         files = [path for path in placed if path]
         kept = Kept(value or outcome.value or None, stdout, stderr, pack(files) if files else None)
-        return outcome._replace(reason=reason, pieces=()), kept
+        failure = Failure(cause, reason, certain) if reason else None
+        return outcome._replace(failure=failure, pieces=()), kept
 
     def _store(self, content: bytes | str | None) -> bytes | str | None:
         return self._run.append_output(content) if isinstance(content, str) else content or None

@@ -8,10 +8,10 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from ..protocol import DIRECTORY, EXECUTABLE, PROGRAM, STDIN, Entry, pack
+from ..software.programs import programs
 from ..store.contents import Contents
 from ..task import InputError, Task, suggest
 from .checks import is_glob, is_sandboxed, sandbox_name
-from .programs import programs
 
 MOST_ENTRIES = 64  # in a message; more become a listing, which travels as a file does
 _Inputs = tuple[tuple[str | None, str], ...]  # name, if one is given, and source

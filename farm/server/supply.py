@@ -12,17 +12,17 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from ..backends import ANY, Backend, Pilot, PilotRequest
 from ..core.pilots import Fleet
 from ..core.scheduler import Scheduler
+from ..pilots.backend import ANY, Backend, Pilot, PilotRequest
 from ..protocol import Room
 from ..store.directory import RunDirectory
 from ..task import RunError
-from .gateway import Gateway, bind_somewhere
+from ..transport.zeromq import Gateway, bind_somewhere
 from .intake import Intake
 
 if TYPE_CHECKING:
-    from ..backends.bootstrap import Bootstrap
+    from ..pilots.bootstrap import Bootstrap
 
 WORKER_MEMORY = 128 << 20  # a pilot's own needs, with a margin
 WORKER_DISK, DISK_A_SLOT = 512 << 20, 256 << 20
@@ -76,7 +76,7 @@ class Supply:
         self._name, keys = f"farm-{gateway.keys['run']}", gateway.keys
         os.makedirs(self._directory, exist_ok=True)
         if not self.backend.is_local:
-            from ..backends.bootstrap import Bootstrap
+            from ..pilots.bootstrap import Bootstrap
 
             self._bootstrap = bootstrap = Bootstrap(
                 self.backend, ticket, keys["token"], self._directory

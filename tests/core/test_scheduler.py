@@ -8,6 +8,8 @@ from farm.protocol import (
     VERSION,
     Bye,
     Cancel,
+    Cause,
+    Failure,
     Frame,
     Hello,
     Lend,
@@ -46,7 +48,7 @@ class Bench:
     def settle(self):
         while True:
             actions = self.scheduler.decide()
-            self.results.update((o.task, o.reason or "ok") for _, o, _ in actions.ended)
+            self.results.update((o.task, o.failure or "ok") for _, o, _ in actions.ended)
             self.results.update((t, why) for tasks, _, why in actions.closed for t in tasks)
             for worker, (loan, lots) in actions.lent.items():
                 alike = [Lot(terms, Recipe(), tasks, tasks) for terms, tasks in lots]
@@ -66,7 +68,17 @@ class Bench:
     def finish(self, ledger, reason=None, seconds=10.0):
         job = next(iter(ledger.running.values()))
         ledger.vacate(job)
-        ledger.finish([(job, Outcome(job.task, job.loan, reason, seconds=seconds))], self.now)
+        ledger.finish(
+            [
+                (
+                    job,
+                    Outcome(
+                        job.task, job.loan, reason and Failure(Cause.EXIT, reason), seconds=seconds
+                    ),
+                )
+            ],
+            self.now,
+        )
         self.settle()
         return job.task
 

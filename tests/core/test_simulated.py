@@ -47,7 +47,7 @@ def test_acknowledging_before_the_commit_is_caught():
                 super().commit(actions)
                 self.unsaved = None
             for _, outcome, _ in actions.ended:  # so that only a lost commit is objected to
-                if outcome.reason is None:
+                if outcome.failure is None:
                     self.world.observer.succeeded.add(outcome.task)
 
     assert_caught("runs again|too soon", Hasty)

@@ -37,4 +37,4 @@ def test_an_installed_copy_runs_a_task_file(farm, tmp_path, source):
     assert lines("out") == ["hello"] and '"value":42' in run(env / "bin/farm", "results")
     run(env / "bin/farm", "report", "-o", "report.html")
     (installed,) = env.glob("lib/*/site-packages/farm")
-    assert (installed / "py.typed").exists() and (installed / "backends/pilot.sh").exists()
+    assert (installed / "py.typed").exists() and (installed / "pilots/pilot.sh").exists()

@@ -12,9 +12,9 @@ from operator import is_
 from types import ModuleType
 from typing import Any
 
-from .host import is_pythons_own
-from .protocol import MODULES
-from .server.functions import Blob, blob_of
+from ..host import is_pythons_own
+from ..protocol import MODULES
+from ..server.functions import Blob, blob_of
 
 MOST_MODULE_BYTES = 64 << 20
 

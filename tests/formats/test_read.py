@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from farm.inputs import read
+from farm.formats import read
 from farm.task import MAX_LINE_BYTES, InputError, Task
 
 SAMPLES = {
@@ -74,11 +74,11 @@ def test_a_pipe_is_read_once(items, kind):
 
 
 def test_standard_input_loads_only_its_own_reader():
-    script = """import sys, farm.inputs
-print(*(line.origin for line in farm.inputs.read("-")))
-print(*sorted(name for name in sys.modules if name.startswith(("farm.inputs.", "htcondor"))))"""
+    script = """import sys, farm.formats
+print(*(line.origin for line in farm.formats.read("-")))
+print(*sorted(name for name in sys.modules if name.startswith(("farm.formats.", "htcondor"))))"""
     said = subprocess.check_output([sys.executable, "-c", script], input=b'\n{"cmd": "a"}')
-    assert said.split() == [b"-:2", b"farm.inputs.jsonl", b"farm.inputs.text"]
+    assert said.split() == [b"-:2", b"farm.formats.jsonl", b"farm.formats.text"]
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])

@@ -19,7 +19,8 @@ from functools import cached_property
 from typing import Any
 
 from ..protocol import VERSION
-from . import Backend, runtime
+from . import runtime
+from .backend import Backend
 
 
 class Bootstrap:
@@ -40,6 +41,7 @@ class Bootstrap:
                 checksum = hashlib.sha256(file.read()).hexdigest()
         settings = {
             "ticket": self._ticket,
+            "group": backend.name,
             "python": sys.executable,
             "worker_python": backend.worker_python,
             "setup": backend.setup,

@@ -42,6 +42,7 @@ class Backend(ABC):
     timeout = 120.0  # for each batch command
     sends_runtime = False  # as runtime.tar.gz beside the script; otherwise the script fetches it
     is_local = False
+    name = "custom"  # of the group that its pilots form
 
     def __init__(
         self,

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
+from ..server.functions import Ending
+from ..server.loop import Server
+from ..store.rows import as_text
+from ..task import Result
 from .pickling import outcome
-from .server.functions import Ending
-from .server.loop import Server
-from .store.rows import as_text
-from .task import Result
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..store.directory import write_private
-from ..task import InputError
-from . import Backend, Pilot, PilotRequest
+from ...store.directory import write_private
+from ...task import InputError
+from ..backend import Backend, Pilot, PilotRequest
 
 MEMORY_A_SLOT = 1 << 30  # where no task states any; HTCondor's own default is 128 MB
 ASK_SECONDS = 120  # the schedd is asked when the event log has grown, and otherwise this often
@@ -19,6 +19,7 @@ _OWN = {"executable", "arguments", "queue", "log", "error", "initialdir", "trans
 
 
 class HTCondor(Backend):
+    name = "htcondor"
     poll_seconds = 2.0
     sends_runtime = True
     _seen: tuple[str, int] = ("", 0)

@@ -14,15 +14,15 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from .backends import Backend
-from .backends.local import Local
-from .core.records import STRIDE
-from .server.checks import typed
-from .server.functions import Ending
-from .server.intake import Batch
-from .server.loop import Server, Settings
-from .store.directory import RunDirectory
-from .task import InputError, Line, Result, Task, parse_seconds
+from ..core.records import STRIDE
+from ..pilots.backend import Backend
+from ..pilots.backends.local import Local
+from ..server.checks import typed
+from ..server.functions import Ending
+from ..server.intake import Batch
+from ..server.loop import Server, Settings
+from ..store.directory import RunDirectory
+from ..task import InputError, Line, Result, Task, parse_seconds
 
 if TYPE_CHECKING:
     from .futures import Collector
@@ -273,7 +273,7 @@ class Master(Executor):
 
     @cached_property
     def _packer(self) -> "Packer":
-        from .modules import OwnModules
+        from ..software.modules import OwnModules
         from .pickling import Packer  # a task file has no use for cloudpickle
 
         return Packer(*self._initializer, OwnModules(self._local, self._path))

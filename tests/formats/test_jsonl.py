@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from farm.inputs import read
-from farm.inputs.jsonl import _FORMS
+from farm.formats import read
+from farm.formats.jsonl import _FORMS
 from farm.task import InputError, Limits, PilotOptions, Task
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.inputs import quoting
+from farm.formats import quoting
 from farm.placeholders import member
 from farm.task import PilotOptions
 
@@ -160,10 +160,10 @@ def test_what_is_missing_is_named(refusal):
 def test_the_library_is_optional_and_leaves_the_environment_alone(write):
     write("a.sub", "executable = a\nqueue")
     env = {name: value for name, value in os.environ.items() if name != "CONDOR_CONFIG"}
-    script = "list(farm.inputs.read('a.sub')); assert 'CONDOR_CONFIG' not in os.environ"
+    script = "list(farm.formats.read('a.sub')); assert 'CONDOR_CONFIG' not in os.environ"
 
     def stderr(before):
-        command = [sys.executable, "-c", f"import os, sys, farm.inputs; {before}; {script}"]
+        command = [sys.executable, "-c", f"import os, sys, farm.formats; {before}; {script}"]
         return subprocess.run(command, env=env, capture_output=True, text=True).stderr
 
     assert stderr("pass") == ""

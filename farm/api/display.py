@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .store.directory import RunDirectory
-from .store.rows import Row, member_id
+from ..store.directory import RunDirectory
+from ..store.rows import Row, member_id
 
 TAIL_LINES = 8
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from farm.inputs.table import results_csv, sweep
+from farm.formats.table import results_csv, sweep
 from farm.placeholders import for_attempt
 from farm.task import InputError, Task
 

@@ -1,5 +1,5 @@
 # Becomes a worker on a node that may have nothing installed. The master puts its settings above:
-# ticket, python (the submitter's), worker_python, setup, version, slots, walltime, and for a
+# ticket, group, python (the submitter's), worker_python, setup, version, slots, walltime, and for a
 # backend that sends no files: servers, token, checksum, logs.
 pilot=$1
 : "${PATH:=/usr/local/bin:/usr/bin:/bin}"
@@ -73,4 +73,4 @@ fi
 [ "$chosen" = "$home/runtime/python" ] && export FARM_PYTHON="$chosen"
 trap - EXIT
 exec "$chosen" -c "$boot" "$home/runtime" "$home/ticket" "pilot=$pilot" "scratch=$home" \
-    "slots=$slots" "walltime=$walltime" </dev/null
+    "group=$group" "slots=$slots" "walltime=$walltime" </dev/null

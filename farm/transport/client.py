@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .protocol import pack, unpack
-from .store.database import explain, open_to_read, open_to_write
-from .store.directory import RunDirectory, read_json
-from .store.lease import Holder, Lease
-from .store.queries import QUERIES
-from .store.rows import Row
-from .task import InputError, RunError
+from ..protocol import pack, unpack
+from ..store.database import explain, open_to_read, open_to_write
+from ..store.directory import RunDirectory, read_json
+from ..store.lease import Holder, Lease
+from ..store.queries import QUERIES
+from ..store.rows import Row
+from ..task import InputError, RunError
 
 CONNECT_SECONDS = 20.0
 

@@ -16,10 +16,10 @@ from weakref import WeakSet
 
 import cloudpickle
 
-from .modules import OwnModules
-from .protocol import BLOB, INLINE_BYTES, Entry, Recipe
-from .server.functions import Blob, Code, Ending, blob_of
-from .store.contents import DIGEST_BYTES
+from ..protocol import BLOB, INLINE_BYTES, Entry, Recipe
+from ..server.functions import Blob, Code, Ending, blob_of
+from ..software.modules import OwnModules
+from ..store.contents import DIGEST_BYTES
 
 _PLAIN = frozenset((int, float, str, bytes, bool, complex, type(None)))
 _met = threading.local()  # the shared objects met while pickling

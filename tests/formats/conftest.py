@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import pytest
 
-from farm.inputs import read
+from farm.formats import read
 from farm.task import InputError
 
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from math import ceil
 from typing import Any
 
-from ..task import InputError
-from . import Backend, Pilot, PilotRequest
+from ...task import InputError
+from ..backend import Backend, Pilot, PilotRequest
 
 MOST_IN_AN_ARRAY = 1000  # Slurm's default
 # Slurm accepts such a job, and leaves it pending for ever.
@@ -24,6 +24,7 @@ _OWN = {"array", "job-name", "output", "error", "wrap"}
 
 
 class Slurm(Backend):
+    name = "slurm"
     poll_seconds = 5.0
 
     def __init__(

@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .. import host
-from ..core.pilots import LOCAL
-from . import Backend, Pilot, PilotRequest
+from ... import host
+from ...core.pilots import LOCAL
+from ..backend import Backend, Pilot, PilotRequest
 
 
 class _Child(NamedTuple):
@@ -24,6 +24,7 @@ class Local(Backend):
 
     poll_seconds = 0.5
     is_local = True
+    name = "local"
 
     def __init__(self, workers: int = 1, slots: int | None = None, **options: Any) -> None:
         super().__init__(workers, slots, **options)
@@ -69,6 +70,7 @@ class Local(Backend):
         scratch = host.scratch_path(id)
         options = {
             "pilot": id,
+            "group": self.name,
             "parent": os.getpid(),
             "scratch": scratch,
             "slots": slots,

@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from ..server.loop import Server
 from . import display
-from .server.loop import Server
 
 REFRESH_SECONDS = 0.5
 LINE_SECONDS = 10, 300  # between plain lines: at first, and at most

@@ -1,6 +1,6 @@
 import pytest
 
-from farm.server.programs import programs
+from farm.software.programs import programs
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What Python programs use: `Master`, its futures, and pickling."""

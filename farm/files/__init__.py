@@ -1,0 +1,1 @@
+"""Users' files by content: finding inputs, serving them, and placing outputs."""

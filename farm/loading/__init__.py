@@ -1,0 +1,1 @@
+"""Task lines to a checked batch: validation, identity, dependencies and reuse."""

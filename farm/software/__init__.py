@@ -1,0 +1,1 @@
+"""What a task uses: its programs and modules."""
