@@ -5,10 +5,12 @@ bytes), gpus (ids, with commas), walltime (seconds), pilot (its id), group (the 
 (a process to end with) and scratch (a directory that is the worker's to remove).
 """
 
+import ctypes
 import gc
 import os
 import re
 import sys
+import threading
 from contextlib import suppress
 
 from farm import host
@@ -19,6 +21,7 @@ from .family import Family
 
 _OWN_DESCRIPTORS = 28
 _DESCRIPTORS_A_SLOT = 5  # with a warm process; a command takes 2
+_M_ARENA_MAX = -8  # for glibc's mallopt
 
 
 def main(ticket: str, options: dict[str, str]) -> int:
@@ -37,6 +40,7 @@ def main(ticket: str, options: dict[str, str]) -> int:
     seconds = _seconds_left(options)
     pilot, group = options.get("pilot", ""), options.get("group", "")
     hello = Hello(VERSION, name, node, os.getpid(), pilot, room, seconds, (), group)
+    _keep_threads_small()
     family = Family(3 * most + 8, scratch)
     try:
         if "scratch" not in options:
@@ -51,6 +55,13 @@ def main(ticket: str, options: dict[str, str]) -> int:
     if bye.broken:
         print(f"farm worker on {node}: {bye.reason}", file=sys.stderr, flush=True)
     return 3 if bye.broken else 0
+
+
+def _keep_threads_small() -> None:
+    """Give threads small stacks and no malloc arenas, so that many fit within `ulimit -v`."""
+    threading.stack_size(1 << 20)
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def _seconds_left(options: dict[str, str]) -> float | None:

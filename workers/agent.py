@@ -35,8 +35,8 @@ class Agent:
     ) -> None:
         self._born = time.monotonic()
         self._family, self._around, self._parent, self._room = family, around, parent, hello.room
-        self._loop = Loop(_ENDING, family.lock)
-        family.after_each = self._go_on
+        self._loop = Loop()
+        self._loop.catch(_ENDING)
         self._line = Connection(self._loop, ticket)
         if self._line.ticket["setup"]:
             hello = hello._replace(room=Room(0, 0, 0))
@@ -51,9 +51,10 @@ class Agent:
         loop, line, ledger, runner = self._loop, self._line, self._ledger, self._runner
         line.dial()
         while True:
+            self._family.reap()
             now = time.monotonic()
-            if loop.caught:
-                self._handle_signals(now)
+            while caught := loop.next_signal():
+                self._leave(f"it got {caught.name}", now)
             if line.pending:
                 self._receive(now)
             if now >= runner.alarm:
@@ -68,26 +69,9 @@ class Agent:
                 self._say_farewell(self._bye, now)
                 return self._bye
             if not line.pending:
-                self._family.reap_strays()
                 nap = ledger.timeout / 12 if line.up and not self._bye else 0.1
                 wake = min(ledger.due, runner.alarm, inf if self._bye else ledger.deadline)
                 loop.wait(min(wake - time.monotonic(), nap, 1.0))
-
-    def _go_on(self) -> None:
-        """From the thread of a child that has ended: what cannot wait for the loop to wake."""
-        ledger, line = self._ledger, self._line
-        if not self._loop.caught:
-            self._runner.start_what_may(time.monotonic())
-        now = time.monotonic()
-        if ledger.open:
-            self._speak(now)
-        urgent = self._bye or (line.pending and line.has_frame)
-        self._loop.wake_by(0 if urgent else min(ledger.due, self._runner.alarm))
-
-    def _handle_signals(self, now: float) -> None:
-        caught, self._loop.caught = self._loop.caught, set()
-        for number in caught:
-            self._leave(f"it got {signal.Signals(number).name}", now)
 
     def _receive(self, now: float) -> None:
         for frame in self._line.frames():

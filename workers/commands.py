@@ -35,7 +35,7 @@ class _Capture:
         self.content: bytes | str = b""
         self.error: OSError | None = None
         os.set_blocking(self.outlet, False)
-        commands.loop.watch(self.outlet, self.read, later=not commands.talkative)
+        commands.loop.watch(self.outlet, self.read)
 
     def read(self) -> bool:
         try:
@@ -82,7 +82,6 @@ class Commands:
         self._env: dict[bytes, bytes] = {}
         self._env_for: object = None
         self._own_peak = 0
-        self.talkative = 0  # for how many more tasks to expect output that would fill a pipe
 
     def start(self, attempt: Attempt) -> None:
         """Raises OSError if it cannot."""
@@ -147,7 +146,6 @@ class Commands:
         job, seconds = attempt.job, time.monotonic() - attempt.began
         failure = Failure(Cause.EXIT, describe_exit(code)) if code else None
         sources = []
-        self.talkative -= bool(self.talkative)
         for part, capture in zip((STDOUT, STDERR), captures, strict=False):
             capture.close()
             if capture.error:
@@ -155,8 +153,6 @@ class Commands:
                 failure = Failure(Cause.WORKER, reason)
             if capture.content:
                 sources.append(Source(part, "", capture.content))
-                if isinstance(capture.content, str):
-                    self.talkative = 100
         # A child inherits its parent's peak, so a figure up to ours says nothing about it.
         if usage.ru_maxrss > self._own_peak:
             self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,8 +1,10 @@
 """The worker's encrypted line to the master. All of the master's addresses are tried together."""
 
 import json
+import signal
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -26,6 +28,16 @@ _NOBLOCK, _STATE, _READABLE = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
 class _Line(NamedTuple):
     socket: "zmq.Socket[bytes]"
     monitor: "zmq.Socket[bytes]"
+
+
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Hold signals back, since pyzmq does not repeat a `monitor` call that one interrupts."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Connection:
@@ -62,7 +74,9 @@ class Connection:
             socket.linger = socket.sndhwm = socket.rcvhwm = 0  # the protocol bounds the queues
             socket.ipv6 = address.startswith("[")
             socket.reconnect_ivl_max = 2000
-            monitor = socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{next(self._serial)}")
+            endpoint = f"inproc://monitor-{next(self._serial)}"
+            with _signals_blocked():
+                monitor = socket.get_monitor_socket(_EVENTS, endpoint)
             self._lines[address] = _Line(socket, monitor)
             self.trouble.setdefault(address, "no answer")
             self._loop.watch(monitor.fileno(), partial(self._observe, address))

@@ -2,43 +2,28 @@
 
 Each child leads a process group. A *keeper* process shares the table of those groups, and ends
 them if the worker is killed. On Linux the worker also adopts what escapes from a group.
-
-Each child has a thread that waits for it, and that goes on to start the next. The kernel then keeps
-the thread and its children on one core, which runs short tasks an eighth faster than one loop does.
 """
 
 import ctypes
-import errno
 import mmap
 import os
 import resource
 import shutil
 import signal
 import sys
-import threading
-from _thread import start_new_thread
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any
 
-PR_SET_CHILD_SUBREAPER, M_ARENA_MAX = 36, -8
+PR_SET_CHILD_SUBREAPER = 36
 Ending = Callable[[int, resource.struct_rusage], None]  # exit code, or minus the signal
-# Python ignores some. Naming all of them also saves glibc from asking about each.
+# A child starts with the default action for each, whichever Python or the pilot ignores.
 _SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
 class Family:
     def __init__(self, size: int, scratch: str) -> None:
-        """Call before any thread exists: this forks. The caller then holds `lock`."""
-        self.lock = threading.Lock()
-        self.lock.acquire()
-        self.after_each: Callable[[], object] = int  # called when a child has ended
-        self._heir: int | None = None  # 0 while the thread that holds the lock is free to wait
-        self._idle = 0  # threads that wait for `_unwatched`
-        self._unwatched: SimpleQueue[int] = SimpleQueue()
-        threading.stack_size(1 << 20)  # this and the one arena keep threads within `ulimit -v`
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        """Fork the keeper, so call this before any thread exists."""
         self._scratch = scratch
         self._groups = memoryview(mmap.mmap(-1, 4 * size)).cast("i")
         self._free = list(range(size))
@@ -49,10 +34,7 @@ class Family:
             self._keep(alive)
         os.close(alive)
         if sys.platform == "linux":
-            libc = ctypes.CDLL(None)
-            libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-            if hasattr(libc, "mallopt"):
-                libc.mallopt(M_ARENA_MAX, 1)
+            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def spawn(
         self,
@@ -64,12 +46,6 @@ class Family:
         ended: Ending,
     ) -> int:
         """Start a child with `descriptors` as its 0, 1, 2 and so on."""
-        if self._heir != 0 and not self._idle:
-            try:
-                start_new_thread(self._wait, ())
-            except RuntimeError:
-                raise OSError(errno.EAGAIN, "too many processes; see ulimit -u", program) from None
-            self._idle += 1
         os.chdir(cwd)  # posix_spawn has no way to; the worker itself uses absolute paths only
         moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(descriptors)]
         pid = os.posix_spawn(
@@ -77,11 +53,6 @@ class Family:
         )
         cell = self._free.pop()
         self._groups[cell], self._children[pid] = pid, (cell, ended)
-        if self._heir == 0:
-            self._heir = pid
-        else:
-            self._idle -= 1
-            self._unwatched.put(pid)
         return pid
 
     def may_have_strays(self) -> bool:
@@ -92,14 +63,23 @@ class Family:
         except OSError:
             return True
 
-    def reap_strays(self) -> None:
-        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
-        with suppress(ChildProcessError):
-            while sys.platform == "linux" and (found := os.waitid(os.P_ALL, 0, flags)):
-                if found.si_pid in self._children:
-                    break
-                if os.waitpid(found.si_pid, 0)[0] == self._keeper:
-                    self._keeper = 0
+    def reap(self) -> None:
+        """Collect every child that has ended, kill what is left of its group, and report it."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            if pid == self._keeper:
+                self._keeper = 0
+            elif pid in self._children:
+                signal_group(pid, signal.SIGKILL)
+                cell, ended = self._children.pop(pid)
+                self._groups[cell] = 0
+                self._free.append(cell)
+                ended(os.waitstatus_to_exitcode(status), usage)
 
     def close(self) -> None:
         """End every descendant, and remove the scratch directory."""
@@ -109,35 +89,13 @@ class Family:
         if self._keeper:
             os.kill(self._keeper, signal.SIGKILL)
         for pid in filter(None, (*self._children, self._keeper)):
-            with suppress(ChildProcessError):  # its own thread was first
-                os.waitpid(pid, 0)
+            os.waitpid(pid, 0)
         with suppress(ChildProcessError):
             while True:
                 if not os.waitpid(-1, os.WNOHANG)[0]:
                     signal_all(tree(os.getpid())[1:], signal.SIGKILL)
                     os.wait()
         remove_tree(self._scratch)
-
-    def _wait(self) -> None:
-        """It never ends, since a child may have asked to die with the thread that started it."""
-        pid = 0
-        try:
-            while pid := pid or self._unwatched.get():
-                _, status, usage = os.wait4(pid, 0)
-                signal_group(pid, signal.SIGKILL)
-                with self.lock:
-                    cell, ended = self._children.pop(pid)
-                    self._groups[cell] = self._heir = 0
-                    self._free.append(cell)
-                    ended(os.waitstatus_to_exitcode(status), usage)
-                    self.after_each()
-                    pid, self._heir = self._heir, None
-                    self._idle += not pid
-        except ChildProcessError:  # `close` has taken it
-            pass
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)  # the keeper clears up
 
     def _keep(self, alive: int) -> None:
         try:

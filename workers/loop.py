@@ -1,46 +1,44 @@
-"""The worker's event loop: descriptors, signals, and slow jobs done in a thread.
-
-Whoever holds `lock` may touch the worker's state. The loop holds it except while it waits.
-"""
+"""The worker's event loop: descriptors, signals, and slow jobs done in a thread."""
 
 import os
 import select
 import signal
 import threading
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from math import ceil
 
-LATER_SECONDS = 0.02
-
 
 class Loop:
-    def __init__(self, signals: list[signal.Signals], lock: threading.Lock) -> None:
-        self.caught: set[int] = set()
-        self._lock = lock
+    def __init__(self) -> None:
         self._poll = select.poll()
         self._readers: dict[int, Callable[[], object]] = {}
-        self._done: deque[Callable[[], object]] = deque()
-        self._wakes_at = 0.0
-        self._later: dict[int, float] = {}  # descriptors, with when to begin watching them
-        self._bell, self._ring = os.pipe()
-        os.set_blocking(self._ring, False)
-        signal.set_wakeup_fd(self._ring, warn_on_full_buffer=False)
-        for number in signals:
-            signal.signal(number, lambda number, _: self.caught.add(number))
-        self.watch(self._bell, self._rung)
+        self._callbacks: deque[Callable[[], object]] = deque()  # of jobs that have ended
+        self._signals: deque[int] = deque()
+        self._wakeup_read_end, self._wakeup_write_end = os.pipe()
+        os.set_blocking(self._wakeup_write_end, False)
+        self.watch(self._wakeup_read_end, self._woken)
 
-    def watch(self, descriptor: int, reader: Callable[[], object], later: bool = False) -> None:
-        """`reader` must not block, since it may be called in vain. With `later`, a descriptor that
-        is soon closed never wakes the loop."""
+    def catch(self, signals: Iterable[int]) -> None:
+        """Keep these signals for `next_signal`. They end a `wait`, and so does a child's exit."""
+        signal.set_wakeup_fd(self._wakeup_write_end, warn_on_full_buffer=False)
+        for number in signals:
+            signal.signal(number, lambda number, _: self._signals.append(number))
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.siginterrupt(signal.SIGCHLD, False)
+
+    def next_signal(self) -> signal.Signals | None:
+        return signal.Signals(self._signals.popleft()) if self._signals else None
+
+    def watch(self, descriptor: int, reader: Callable[[], object]) -> None:
+        """Call `reader` when there is input. It must not block, since it may be called in vain."""
         self._readers[descriptor] = reader
-        self._later[descriptor] = due = time.monotonic() + later * LATER_SECONDS
-        self.wake_by(due)
+        self._poll.register(descriptor, select.POLLIN)
 
     def unwatch(self, descriptor: int) -> None:
-        if self._readers.pop(descriptor, None) and not self._later.pop(descriptor, None):
+        if self._readers.pop(descriptor, None):
             self._poll.unregister(descriptor)
 
     def defer(self, job: Callable[[], object], then: Callable[[OSError | None], object]) -> None:
@@ -49,36 +47,24 @@ class Loop:
         def run() -> None:
             try:
                 job()
-                self._done.append(partial(then, None))
             except OSError as error:
-                self._done.append(partial(then, error))
-            os.write(self._ring, b"\0")
+                self._call_soon(partial(then, error))
+            else:
+                self._call_soon(partial(then, None))
 
         threading.Thread(target=run, daemon=True).start()
 
-    def wake_by(self, due: float) -> None:
-        if due < self._wakes_at:
-            self._wakes_at = 0.0
-            os.write(self._ring, b"\0")
-
     def wait(self, seconds: float) -> None:
-        now = time.monotonic()
-        for descriptor in [d for d, due in self._later.items() if due <= now]:
-            del self._later[descriptor]
-            self._poll.register(descriptor, select.POLLIN)
-        self._wakes_at = min([now + max(0, seconds), *self._later.values()])
-        milliseconds = ceil((self._wakes_at - now) * 1000)
-        self._lock.release()
-        try:
-            events = self._poll.poll(milliseconds)
-        finally:
-            self._lock.acquire()
-        self._wakes_at = 0.0
-        for descriptor, _ in events:
+        for descriptor, _ in self._poll.poll(ceil(max(0, seconds) * 1000)):
             if reader := self._readers.get(descriptor):
                 reader()
 
-    def _rung(self) -> None:
-        os.read(self._bell, 4096)
-        while self._done:
-            self._done.popleft()()
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        with suppress(BlockingIOError):  # a full pipe wakes the loop too
+            os.write(self._wakeup_write_end, b"\0")
+
+    def _woken(self) -> None:
+        os.read(self._wakeup_read_end, 4096)
+        while self._callbacks:
+            self._callbacks.popleft()()
