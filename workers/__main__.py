@@ -6,7 +6,6 @@ bytes), gpus (ids, with commas), walltime (seconds), pilot (its id), group (the 
 """
 
 import ctypes
-import gc
 import os
 import re
 import sys
@@ -79,6 +78,5 @@ def _seconds_left(options: dict[str, str]) -> float | None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(20_000)  # a bundle is thousands of tuples, and no garbage
     # No tidying of the interpreter: the process is ending, and a run waits for that.
     os._exit(main(sys.argv[1], dict(word.split("=", 1) for word in sys.argv[2:])))

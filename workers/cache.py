@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
@@ -11,7 +10,6 @@ from dataclasses import dataclass
 from farm.protocol import (
     CHUNK_BYTES,
     DIRECTORY,
-    FILE,
     WINDOW_BYTES,
     Chunks,
     Entry,
@@ -24,8 +22,6 @@ from .family import remove_tree
 SPARE_BYTES = 1 << 30  # left free for what tasks write, as far as eviction can see to it
 MOST_FILES = 200_000  # kept without being needed
 WANTS_A_FETCH = 256
-# Small files stay in memory until a path is asked for, since most are only copied into one sandbox.
-SMALL_BYTES, MOST_SMALL_FILES = 4096, 1000
 
 
 @dataclass(slots=True)
@@ -34,7 +30,6 @@ class _Download:
     size: int | None  # unknown for a directory's listing
     asked: int
     got: int
-    is_small: bool
 
 
 class Cache:
@@ -42,8 +37,6 @@ class Cache:
         os.mkdir(directory)
         self.directory, self._needed = directory, needed
         self._have: OrderedDict[bytes, None] = OrderedDict()  # the least recently used first
-        self._small: OrderedDict[bytes, bytes] = OrderedDict()  # of those, the ones not on disk
-        self._writing = threading.Lock()  # large sandboxes are built in threads
         self._whole: set[bytes] = set()  # directories with all their members here
         self._missing: dict[bytes, deque[bytes]] = {}  # members of the others
         self._downloads: dict[bytes, _Download] = {}
@@ -52,18 +45,7 @@ class Cache:
         self._unchecked_bytes = SPARE_BYTES
 
     def path(self, digest: bytes) -> str:
-        if digest in self._small:
-            with self._writing:
-                if digest in self._small:
-                    self._write(digest, 0, self._small[digest], last=True)
-                    del self._small[digest]
-        return self._place(digest)
-
-    def copy(self, digest: bytes, path: str) -> None:
-        if (data := self._small.get(digest)) is None:
-            shutil.copyfile(self.path(digest), path)
-        else:
-            _append(path, os.O_TRUNC, data)
+        return f"{self.directory}/{digest.hex()}"
 
     def members(self, directory: Entry) -> list[Entry]:
         return [entry for entry in self.listing(directory) if entry.kind != DIRECTORY]
@@ -110,14 +92,7 @@ class Cache:
                 continue
             self._make_room(len(data))
             download.got += len(data)
-            if download.is_small and last and not offset:
-                self._small[digest] = data
-                if len(self._small) > MOST_SMALL_FILES:
-                    with self._writing:
-                        oldest = next(iter(self._small))
-                    self.path(oldest)
-            else:
-                self._write(digest, offset, data, last)
+            self._write(digest, offset, data, last)
             if last:
                 del self._downloads[digest]
                 self._have[digest] = None
@@ -131,18 +106,16 @@ class Cache:
     def discard(self, digest: bytes) -> None:
         if digest in self._have:
             del self._have[digest]
-            if self._small.pop(digest, None) is None:
-                os.unlink(self._place(digest))
+            os.unlink(self.path(digest))
             self._whole.clear()
             self._missing.clear()
             if os.path.isdir(laid_out := self.path(digest) + ".d"):
                 remove_tree(laid_out)
 
-    def _place(self, digest: bytes) -> str:
-        return f"{self.directory}/{digest.hex()}"
-
     def _write(self, digest: bytes, offset: int, data: bytes, last: bool) -> None:
-        _append(path := self._place(digest), 0 if offset else os.O_TRUNC, data)
+        path = self.path(digest)
+        with open(path, "ab" if offset else "wb") as file:
+            file.write(data)
         if last:
             os.chmod(path, 0o555)
             backdate(path)
@@ -157,9 +130,7 @@ class Cache:
             # A large file goes on from where an earlier session left it.
             resumed = entry.size > CHUNK_BYTES and os.path.exists(self.path(digest))
             got = os.path.getsize(self.path(digest)) if resumed else 0
-            self._downloads[digest] = _Download(
-                task, size, got, got, entry.kind == FILE and entry.size <= SMALL_BYTES
-            )
+            self._downloads[digest] = _Download(task, size, asked=got, got=got)
             self._to_ask.append(digest)
         return False
 
@@ -199,15 +170,6 @@ class Cache:
 
     def _is_short(self) -> bool:
         return len(self._have) > MOST_FILES or shutil.disk_usage(self.directory).free < SPARE_BYTES
-
-
-def _append(path: str, flags: int, data: bytes) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o666)
-    try:
-        while data := data[os.write(descriptor, data) :]:
-            pass
-    finally:
-        os.close(descriptor)
 
 
 def backdate(path: str) -> None:

@@ -8,7 +8,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
 from farm.protocol import INLINE_BYTES, STDERR, STDIN, STDOUT, Cause, Failure, Outcome
 
@@ -19,7 +19,6 @@ from .loop import Loop
 
 # Plain words whose first has a slash mean the same without bash, which costs as much as the task.
 _PLAIN = re.compile(r"[ \t]*[\w.+-]*/[\w./+-]*(?:[ \t]+[\w./+=:,@%-]+)*[ \t]*\Z", re.ASCII)
-_RELATIVE = re.compile(rb"(^|:)(?!/)")  # an entry of a PATH
 _LONGEST_ARGUMENT = 30_000  # characters; Linux takes 128 KB
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -79,19 +78,15 @@ class Commands:
     ) -> None:
         self.loop, self.around = loop, around
         self._family, self._cache, self._ended = family, cache, ended
-        self._env: dict[bytes, bytes] = {}
-        self._env_for: object = None
         self._own_peak = 0
 
     def start(self, attempt: Attempt) -> None:
         """Raises OSError if it cannot."""
         around, job = self.around, attempt.job
         recipe, cwd = job.recipe, around.directory(attempt)
-        if self._env_for != (alike := (recipe.env, job.terms.need, attempt.gpus)):
-            self._env_for, self._env = alike, around.environment(attempt)
-        env = self._env | around.variables(attempt, job.data, cwd)
+        env = around.environment(attempt) | around.variables(attempt, job.data, cwd)
         argv = self._argv(job.data[3])
-        program = argv[0] if "/" in argv[0] else _which(argv[0], self._path(argv[0], env), cwd)
+        program = argv[0] if "/" in argv[0] else _which(argv[0], env, cwd)
         stdin = self._open_stdin(attempt)
         captures = [_Capture(self) for _ in range(1 if recipe.merge else 2)]
         streams = stdin, captures[0].inlet, captures[-1].inlet
@@ -103,7 +98,7 @@ class Commands:
                 if error.errno != errno.ENOEXEC or b"\0" in _first_line(program):
                     raise
                 argv = ["bash", program, *argv[1:]]  # a script with no #! line, as a shell has it
-                shell = _which("bash", self._path("bash", env), cwd)
+                shell = _which("bash", env, cwd)
                 attempt.pid = self._family.spawn(shell, argv, env, cwd, streams, ended)
         except OSError as error:
             for capture in captures:
@@ -114,10 +109,6 @@ class Commands:
                 os.close(capture.inlet)
             if stdin != around.null:
                 os.close(stdin)
-
-    def _path(self, name: str, env: dict[bytes, bytes]) -> bytes:
-        """A task's own PATH need not lead to the shell that its line is run by."""
-        return env[b"PATH"] + b":/usr/bin:/bin" if name == "bash" else env[b"PATH"]
 
     def _argv(self, command: str | tuple[str, ...]) -> list[str]:
         if not isinstance(command, str):
@@ -170,20 +161,18 @@ class Commands:
         self._ended(attempt, outcome, sources)
 
 
-@lru_cache(256)
-def _which_on(name: str, path: str) -> str:
-    if found := shutil.which(name, path=path):
+def _which(name: str, env: dict[bytes, bytes], cwd: str) -> str:
+    """Find a program on a task's PATH, whose relative entries start from `cwd`."""
+    folders = os.fsdecode(env[b"PATH"]).split(":")
+    if name == "bash":  # a task's own PATH need not lead to the shell that runs its line
+        folders += "/usr/bin", "/bin"
+    if found := shutil.which(name, path=":".join(os.path.join(cwd, f) for f in folders)):
         return found
-    hint = f' To run a file of your own, write "./{name}".' if " " not in name else ""
-    hint = hint or " A list is not split into words: give one item a word, or use a shell."
-    raise FileNotFoundError(errno.ENOENT, f"not found on the worker's PATH.{hint}", name)
-
-
-def _which(name: str, path: bytes, cwd: str) -> str:
-    if not _RELATIVE.search(path):
-        return _which_on(name, os.fsdecode(path))
-    folders = (os.path.join(cwd, folder) for folder in os.fsdecode(path).split(":"))
-    return _which_on.__wrapped__(name, ":".join(folders))  # each sandbox has its own files
+    if " " in name:
+        hint = "A list is not split into words: give one item a word, or use a shell."
+    else:
+        hint = f'To run a file of your own, write "./{name}".'
+    raise FileNotFoundError(errno.ENOENT, f"not found on the worker's PATH. {hint}", name)
 
 
 def _first_line(program: str) -> bytes:

@@ -145,7 +145,7 @@ class Sandbox:
         if (folder := os.path.dirname(path)) != self.root:
             os.makedirs(folder, exist_ok=True)
         if self._recipe.sandbox == "copy" or (self._copy and entry.kind != PROGRAM):
-            self._cache.copy(entry.digest, path)
+            shutil.copyfile(self._cache.path(entry.digest), path)
             if entry.kind != FILE:
                 os.chmod(path, 0o755)
             backdate(path)
