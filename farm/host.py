@@ -1,10 +1,17 @@
-"""What this process may use of its machine: its batch allocation, or else the whole host."""
+"""What this process may use of its machine, and its scratch directories there.
+
+Cores, memory and GPUs are those of its batch allocation, or else of the whole host.
+"""
 
 import os
 import re
 import resource
+import stat
 import sys
+from contextlib import suppress
 from glob import glob
+
+_LONGEST_SUBPATH = 256  # bytes below the top of a tree; PATH_MAX may be as little as 1,024
 
 
 def usable_cores() -> int:
@@ -37,6 +44,50 @@ def usable_gpus() -> list[str]:
 def scratch_path(name: str) -> str:
     parent = os.environ.get("TMPDIR", "")
     return os.path.abspath(f"{parent if os.path.isdir(parent) else '/tmp'}/farm-{name}")
+
+
+def remove_tree(path: str) -> None:
+    """Remove all that can be removed of a tree, whatever its depth and modes, and raise nothing.
+
+    A directory whose path grows long is first moved up to the top, so no path is ever too long.
+    Links are not followed, and files keep their modes, since they may be hard links to others.
+    """
+    top = os.fsencode(path)
+    with suppress(OSError):
+        if not stat.S_ISDIR(os.lstat(top).st_mode):
+            os.unlink(top)
+            return
+    to_empty, emptied = [top], []
+    while to_empty:
+        folder = to_empty.pop()
+        with suppress(OSError):
+            os.chmod(folder, 0o700)
+        if len(folder) > len(top) + _LONGEST_SUBPATH:
+            with suppress(OSError):
+                moved = os.path.join(top, os.urandom(8).hex().encode())
+                os.rename(folder, moved)
+                folder = moved
+        to_empty += _unlink_files(folder)
+        emptied.append(folder)
+    for folder in reversed(emptied):
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def _unlink_files(folder: bytes) -> list[bytes]:
+    """Remove all but the subdirectories of a directory, and return their paths."""
+    try:
+        entries = list(os.scandir(folder))
+    except OSError:
+        return []
+    folders = []
+    for entry in entries:
+        with suppress(OSError):
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(entry.path)
+            else:
+                os.unlink(entry.path)
+    return folders
 
 
 def raise_descriptor_limit(wanted: int) -> int:

@@ -118,9 +118,11 @@ class Agent:
     def _set_up(self) -> None:
         from .setup import set_up
 
-        def done(error: OSError | None) -> None:
-            if error:
+        def done(error: BaseException | None) -> None:
+            if isinstance(error, OSError):
                 self._leave(str(error), time.monotonic(), broken=True)
+            elif error:
+                self._leave(f"its setup failed: {error!r}", time.monotonic(), broken=True)
             else:
                 self._ledger.hello = self._ledger.hello._replace(room=self._room)
                 self._ledger.broken = True  # a new session tells the master of the room

@@ -120,7 +120,7 @@ class Surroundings:
         """What does."""
         name, index, number, _ = data
         env = {
-            b"FARM_TASK_ID": os.fsencode(name),
+            b"FARM_TASK_ID": name.encode(errors="surrogateescape"),
             b"FARM_INDEX": b"%d" % index,
             b"FARM_ATTEMPT": b"%d" % number,
             b"FARM_SLOT": b"%d" % (self.first_slot + attempt.slot),
@@ -135,6 +135,13 @@ def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exit code {code}"
     return f"killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def describe_error(error: BaseException) -> str:
+    """Say what went wrong, in the system's words if it was the system that refused."""
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
 
 
 def _group(pid: int) -> int:

@@ -5,8 +5,10 @@ import shutil
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
+from farm.host import remove_tree
 from farm.protocol import (
     CHUNK_BYTES,
     DIRECTORY,
@@ -16,8 +18,6 @@ from farm.protocol import (
     Fetch,
     unpack_entries,
 )
-
-from .family import remove_tree
 
 SPARE_BYTES = 1 << 30  # left free for what tasks write, as far as eviction can see to it
 MOST_FILES = 200_000  # kept without being needed
@@ -106,7 +106,8 @@ class Cache:
     def discard(self, digest: bytes) -> None:
         if digest in self._have:
             del self._have[digest]
-            os.unlink(self.path(digest))
+            with suppress(FileNotFoundError):
+                os.unlink(self.path(digest))
             self._whole.clear()
             self._missing.clear()
             if os.path.isdir(laid_out := self.path(digest) + ".d"):

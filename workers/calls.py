@@ -90,12 +90,12 @@ class Calls:
             jobs += self._ledger.follow(
                 job, min(int(TRAIN_SECONDS / terms.seconds), MOST_FOLLOWERS)
             )
-        if len(jobs) > 1:
-            os.write(process.permit_inlet, bytes(len(jobs) - 1))
-            attempt.alarm = attempt.began + LATE_SECONDS
         calls = [job.data for job in jobs]
         if isinstance(recipe.function, str):
             calls = [(around.variables(attempt, data, cwd), data[3]) for data in calls]
+        if len(jobs) > 1:
+            os.write(process.permit_inlet, bytes(len(jobs) - 1))
+            attempt.alarm = attempt.began + LATE_SECONDS
         process.attempt, attempt.pid = attempt, process.pid
         process.jobs.extend(jobs)
         with suppress(ConnectionError):  # it has died, which is about to be noticed
@@ -174,7 +174,7 @@ class Calls:
         try:
             env = around.environment(attempt)
             process.pid = self._family.spawn(python, argv, env, around.scratch, descriptors, died)
-        except OSError:
+        except Exception:
             process.close()
             raise
         finally:

@@ -81,29 +81,31 @@ class Commands:
         self._own_peak = 0
 
     def start(self, attempt: Attempt) -> None:
-        """Raises OSError if it cannot."""
+        """Start its process. If that raises, nothing is left open."""
         around, job = self.around, attempt.job
         recipe, cwd = job.recipe, around.directory(attempt)
         env = around.environment(attempt) | around.variables(attempt, job.data, cwd)
         argv = self._argv(job.data[3])
         program = argv[0] if "/" in argv[0] else _which(argv[0], env, cwd)
+        captures: list[_Capture] = []
         stdin = self._open_stdin(attempt)
-        captures = [_Capture(self) for _ in range(1 if recipe.merge else 2)]
-        streams = stdin, captures[0].inlet, captures[-1].inlet
-        ended = partial(self._exited, attempt, captures)
         try:
+            for _ in range(1 if recipe.merge else 2):
+                captures.append(_Capture(self))
+            streams = stdin, captures[0].inlet, captures[-1].inlet
+            ended = partial(self._exited, attempt, captures)
             try:
                 attempt.pid = self._family.spawn(program, argv, env, cwd, streams, ended)
             except OSError as error:
                 if error.errno != errno.ENOEXEC or b"\0" in _first_line(program):
-                    raise
+                    raise _explain(error, program) from None
                 argv = ["bash", program, *argv[1:]]  # a script with no #! line, as a shell has it
                 shell = _which("bash", env, cwd)
                 attempt.pid = self._family.spawn(shell, argv, env, cwd, streams, ended)
-        except OSError as error:
+        except Exception:
             for capture in captures:
                 capture.close()
-            raise _explain(error, program) from None
+            raise
         finally:
             for capture in captures:
                 os.close(capture.inlet)

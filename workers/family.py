@@ -8,12 +8,13 @@ import ctypes
 import mmap
 import os
 import resource
-import shutil
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+
+from farm.host import remove_tree
 
 PR_SET_CHILD_SUBREAPER = 36
 Ending = Callable[[int, resource.struct_rusage], None]  # exit code, or minus the signal
@@ -155,16 +156,3 @@ def signal_group(pid: int, number: int) -> None:
         os.killpg(pid, number)
     except (ProcessLookupError, PermissionError):
         pass
-
-
-def remove_tree(top: str) -> None:
-    """Remove a directory, read-only parts included."""
-    shutil.rmtree(top, ignore_errors=True)
-    if os.path.exists(top):
-        with suppress(OSError):
-            os.chmod(top, 0o700)
-            for folder, names, _ in os.walk(top):
-                for path in (os.path.join(folder, name) for name in names):
-                    if not os.path.islink(path):
-                        os.chmod(path, 0o700)
-        shutil.rmtree(top, ignore_errors=True)

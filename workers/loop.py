@@ -41,18 +41,23 @@ class Loop:
         if self._readers.pop(descriptor, None):
             self._poll.unregister(descriptor)
 
-    def defer(self, job: Callable[[], object], then: Callable[[OSError | None], object]) -> None:
-        """Do `job` in a thread, and call `then` from the loop with the error that it met."""
+    def defer(
+        self, job: Callable[[], object], then: Callable[[BaseException | None], object]
+    ) -> None:
+        """Do `job` in a thread, and call `then` from the loop with whatever it raised, or None."""
 
         def run() -> None:
             try:
                 job()
-            except OSError as error:
+            except BaseException as error:
                 self._call_soon(partial(then, error))
             else:
                 self._call_soon(partial(then, None))
 
-        threading.Thread(target=run, daemon=True).start()
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        except RuntimeError as error:  # the limit on processes or on memory
+            self._call_soon(partial(then, error))
 
     def wait(self, seconds: float) -> None:
         for descriptor, _ in self._poll.poll(ceil(max(0, seconds) * 1000)):

@@ -10,7 +10,7 @@ from math import inf
 
 from farm.protocol import BLOB, OUTPUT, Cause, Entry, Failure, Outcome
 
-from .attempt import Attempt, Source, Surroundings
+from .attempt import Attempt, Source, Surroundings, describe_error
 from .cache import Cache
 from .calls import Calls
 from .commands import Commands
@@ -134,17 +134,17 @@ class Runner:
         self.attempts[attempt.slot], attempt.began = attempt, now
         error = None
         if self._around.is_sandboxed(job.recipe) and not job.recipe.refusal:
-            attempt.sandbox = Sandbox(self._yard, self.cache, job.recipe)
-            if attempt.sandbox.is_large:
-                self._loop.defer(attempt.sandbox.build, partial(self._launch, attempt))
-                return
             try:
+                attempt.sandbox = Sandbox(self._yard, self.cache, job.recipe)
+                if attempt.sandbox.is_large:
+                    self._loop.defer(attempt.sandbox.build, partial(self._launch, attempt))
+                    return
                 attempt.sandbox.build()
-            except OSError as trouble:
+            except Exception as trouble:
                 error = trouble
         self._launch(attempt, error)
 
-    def _launch(self, attempt: Attempt, error: OSError | None) -> None:
+    def _launch(self, attempt: Attempt, error: BaseException | None) -> None:
         job, now = attempt.job, time.monotonic()
         attempt.staging_seconds += now - attempt.began
         attempt.began = now
@@ -152,16 +152,16 @@ class Runner:
         if job.recipe.refusal:
             failure = Failure(Cause.START, job.recipe.refusal, certain=True)
         elif error:
-            reason = f"the worker could not make its sandbox: {error.strerror}"
+            reason = f"the worker could not make its sandbox: {describe_error(error)}"
             failure = Failure(Cause.WORKER, reason)
         elif not failure:
             if self._around.lacks_descriptors and not job.recipe.function:
                 self._calls.dismiss(attempt.slot)
             try:
                 (self._calls if job.recipe.function else self._commands).start(attempt)
-            except OSError as trouble:
-                reason = f"cannot start {trouble.filename}: {trouble.strerror}"
-                failure = Failure(Cause.START, reason)
+            except Exception as trouble:
+                name = getattr(trouble, "filename", None) or "it"
+                failure = Failure(Cause.START, f"cannot start {name}: {describe_error(trouble)}")
                 code = 127 if isinstance(trouble, FileNotFoundError) else 126
         if failure:
             started = now + self._around.clock_offset
@@ -232,16 +232,16 @@ class Runner:
 
     def _collect(self, sandbox: Sandbox, outcome: Outcome, sources: list[Source]) -> Outcome:
         failure = outcome.failure
-        for digest in sandbox.spoiled():
-            self.cache.discard(digest)
         try:
+            for digest in sandbox.spoiled():
+                self.cache.discard(digest)
             files, missing = sandbox.collect()
             sources += [Source(OUTPUT, name, path) for name, path in files.items()]
             if missing:
                 reason = f'it did not write its output "{missing[0]}"'
                 failure = failure or Failure(Cause.OUTPUT, reason)
-        except OSError as error:
-            reason = f"its sandbox cannot be read: {error.strerror}"
+        except Exception as error:
+            reason = f"its sandbox cannot be read: {describe_error(error)}"
             failure = failure or Failure(Cause.OUTPUT, reason)
         return outcome._replace(failure=failure, sandboxed=True)
 

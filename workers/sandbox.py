@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 
+from farm.host import remove_tree
 from farm.protocol import BLOB, DIRECTORY, FILE, PROGRAM, STDIN, Entry, Recipe
 
 from .cache import Cache, backdate
-from .family import remove_tree
 
 # Inputs up to both of these are a task's own copies. Larger ones are links into the cache.
 MOST_COPIED_BYTES = 16 << 20
@@ -173,15 +173,20 @@ class Sandbox:
 
 
 def _empty_out(folder: str) -> None:
-    if os.lstat(folder).st_mode != stat.S_IFDIR | 0o755:
-        if os.path.islink(folder):
-            raise NotADirectoryError(folder)
+    """Make a directory as good as new. Raises OSError if it is no longer one, or stays full."""
+    mode = os.lstat(folder).st_mode
+    if not stat.S_ISDIR(mode):
+        raise NotADirectoryError(folder)
+    if stat.S_IMODE(mode) != 0o755:
         os.chmod(folder, 0o755)
     for name in os.listdir(folder):
+        path = f"{folder}/{name}"
         try:
-            os.unlink(path := f"{folder}/{name}")
+            os.unlink(path)
         except OSError:
-            shutil.rmtree(path)
+            remove_tree(path)
+            if os.path.lexists(path):
+                raise
 
 
 def _link_all(cache: Cache, members: Sequence[Entry], top: str) -> None:
@@ -212,12 +217,17 @@ def _signature(path: str) -> tuple[int, int, int] | None:
 
 
 def _files_under(top: str, hidden: bool) -> Iterator[str]:
-    """With `hidden`, also hidden files and symlinks to files."""
-    with os.scandir(top) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
+    """List the files at any depth, by name. With `hidden`, also hidden ones and symlinks."""
+    to_visit = _entries_backwards(top)
+    while to_visit:
+        entry = to_visit.pop()
         if hidden or not (entry.name.startswith(".") or entry.name == "__pycache__"):
             if entry.is_dir(follow_symlinks=False):
-                yield from _files_under(entry.path, hidden)
+                to_visit += _entries_backwards(entry.path)
             elif entry.is_file(follow_symlinks=hidden):
                 yield entry.path
+
+
+def _entries_backwards(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as listing:
+        return sorted(listing, key=lambda entry: entry.name, reverse=True)

@@ -21,8 +21,8 @@ def set_up(around: Surroundings, cache: Cache) -> None:
     brought = site.setup_files or site.setup_urls
     cwd = site.directory if around.sees_submit_directory and not brought else sandbox.root
     if site.setup:
-        with open(f"{base}.sh", "w") as script, open(f"{base}.log", "w+b") as log:
-            script.write(site.setup + "\n")
+        with open(f"{base}.sh", "wb") as script, open(f"{base}.log", "w+b") as log:
+            script.write(site.setup.encode(errors="surrogateescape") + b"\n")
             script.flush()
             # The worker reaps every child, so success shows in the file and not in a status.
             line = 'source "$0.sh" && /usr/bin/env -0 >"$0.new" && /bin/mv "$0.new" "$0.env"'

@@ -183,6 +183,7 @@ class Slot:
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         reason = traceback.format_exception_only(type(error), error)[-1].strip()[:1000]
+        reason = reason.encode(errors="backslashreplace").decode()  # a frame takes no surrogate
         if not pickled:
             with open(2, "wb", closefd=False) as stderr:
                 stderr.write(text.encode(errors="backslashreplace"))

@@ -18,7 +18,7 @@ from farm.protocol import (
     Put,
 )
 
-from .attempt import Source
+from .attempt import Source, describe_error
 from .ledger import Job, Ledger
 from .sandbox import Sandbox
 
@@ -95,8 +95,9 @@ class Uploads:
                 pieces.append(piece)
                 if (size := size + len(piece.data) + _PIECE_BYTES) >= most_bytes:
                     return pieces, False
-        except OSError as error:
-            reason = f"cannot read {os.path.basename(error.filename or '')}: {error.strerror}"
+        except Exception as error:
+            name = os.path.basename(getattr(error, "filename", None) or "its output")
+            reason = f"cannot read {name}: {describe_error(error)}"
             upload.outcome = upload.outcome._replace(failure=Failure(Cause.OUTPUT, reason))
         return pieces, True
 

@@ -1,7 +1,6 @@
 """Workers as processes on this machine. They end with their master."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -96,7 +95,7 @@ class Local(Backend):
         return id
 
     def _bury(self, id: str) -> None:
-        shutil.rmtree(self._children.pop(id).scratch, ignore_errors=True)
+        host.remove_tree(self._children.pop(id).scratch)
 
 
 def _with_absolute_python_path() -> dict[str, str] | None:
