@@ -1,13 +1,19 @@
 """Starts a worker: `python -m farm.workers TICKET [NAME=VALUE]...`.
 
 Users get here through `farm worker`, local backends and pilots. The names are slots, memory (in
-bytes), gpus (ids, with commas), walltime (seconds), pilot (its id), group (the pilot's), parent
-(a process to end with) and scratch (a directory that is the worker's to remove).
+bytes), gpus (ids, with commas), walltime (seconds), pilot (its id) and group (the pilot's), and:
+
+master   the process that started it, and that it ends with
+scratch  the directory to make for its files; by default, a new one in $TMPDIR
+home     a pilot's directory, to use for its files instead. The worker ends with the pilot
+
+Either directory is the worker's to remove.
 """
 
 import ctypes
 import os
 import re
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -17,6 +23,7 @@ from farm.protocol import VERSION, Hello, Room
 
 from .attempt import Surroundings
 from .family import Family
+from .loop import Loop
 
 _OWN_DESCRIPTORS = 28
 _DESCRIPTORS_A_SLOT = 5  # with a warm process; a command takes 2
@@ -24,7 +31,7 @@ _M_ARENA_MAX = -8  # for glibc's mallopt
 
 
 def main(ticket: str, options: dict[str, str]) -> int:
-    ticket = os.path.abspath(ticket)
+    ticket, started_by = os.path.abspath(ticket), os.getppid()
     cpus = int(options.get("slots") or host.usable_cores())
     gpus = (
         list(filter(None, options["gpus"].split(","))) if "gpus" in options else host.usable_gpus()
@@ -35,20 +42,29 @@ def main(ticket: str, options: dict[str, str]) -> int:
     most = max(1, min(cpus, (limit - _OWN_DESCRIPTORS) // _DESCRIPTORS_A_SLOT))
     node, token = os.uname().nodename, os.urandom(3).hex()
     name = f"{node.partition('.')[0]}-{os.getpid()}-{token}"
-    scratch = os.path.realpath(options.get("scratch") or host.scratch_path(name))
+    scratch = os.path.realpath(
+        options.get("home") or options.get("scratch") or host.scratch_path(name)
+    )
     seconds = _seconds_left(options)
     pilot, group = options.get("pilot", ""), options.get("group", "")
     hello = Hello(VERSION, name, node, os.getpid(), pilot, room, seconds, (), group)
     _keep_threads_small()
+    loop = Loop()
+    loop.catch([signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
     family = Family(3 * most + 8, scratch)
     try:
-        if "scratch" not in options:
+        if "home" not in options:
             os.mkdir(scratch, 0o700)  # only now that there is a keeper to remove it
-        from .agent import Agent  # after the keeper's fork, which it would only make larger
+        from .agent import Agent, Parent  # after the keeper's fork, which they would make larger
 
+        parent = None
+        if "master" in options:
+            parent = Parent(int(options["master"]), "master")
+        elif "home" in options:  # not by the shell's id, since --worker-python may be a wrapper
+            parent = Parent(started_by, "pilot")
         around = Surroundings(scratch, cpus)
         around.lacks_descriptors = limit < wanted
-        bye = Agent(ticket, hello, family, around, gpus, most, int(options.get("parent", 0))).run()
+        bye = Agent(ticket, hello, loop, family, around, gpus, most, parent).run()
     finally:
         family.close()
     if bye.broken:

@@ -1,11 +1,10 @@
 """The worker's main loop: keeps a session with the master, runs what it is lent, and leaves."""
 
 import os
-import signal
 import time
 from collections.abc import Sequence
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from farm.protocol import Bye, Chunks, Entry, Hello, Room, Site, Welcome
 
@@ -19,7 +18,13 @@ from .runner import Runner
 ORPHAN_SECONDS = 30 * 60  # how long it waits for a master that it has known
 UPLOAD_SECONDS = 15.0  # how long a leaving worker goes on sending the files of finished tasks
 FAREWELL_SECONDS = 3.0
-_ENDING = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
+
+
+class Parent(NamedTuple):
+    """The process that a worker ends with."""
+
+    pid: int
+    role: str  # as in "its master ended"
 
 
 class Agent:
@@ -27,16 +32,16 @@ class Agent:
         self,
         ticket: str,
         hello: Hello,
+        loop: Loop,
         family: Family,
         around: Surroundings,
         gpus: list[str],
         most: int,
-        parent: int,
+        parent: Parent | None,
     ) -> None:
         self._born = time.monotonic()
         self._family, self._around, self._parent, self._room = family, around, parent, hello.room
-        self._loop = Loop()
-        self._loop.catch(_ENDING)
+        self._loop = loop
         self._line = Connection(self._loop, ticket)
         if self._line.ticket["setup"]:
             hello = hello._replace(room=Room(0, 0, 0))
@@ -152,8 +157,8 @@ class Agent:
             self._leave("dismissed", now)
         elif now >= ledger.deadline or (ledger.out_of_time and not ledger.held):
             self._leave("its walltime ran out", now)
-        elif self._parent and os.getppid() != self._parent:
-            self._leave("its master ended", now)
+        elif self._parent and os.getppid() != self._parent.pid:
+            self._leave(f"its {self._parent.role} ended", now)
         elif not self._around.site.directory and now - self._born > ledger.timeout:
             tried = "".join(f"\n  {a}: {why}" for a, why in self._line.trouble.items())
             self._leave(f"cannot reach the master. Tried:{tried}", now, broken=True)

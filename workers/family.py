@@ -9,6 +9,7 @@ import mmap
 import os
 import resource
 import signal
+import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -29,11 +30,12 @@ class Family:
         self._groups = memoryview(mmap.mmap(-1, 4 * size)).cast("i")
         self._free = list(range(size))
         self._children: dict[int, tuple[int, Ending]] = {}
-        alive, self._alive = os.pipe()
+        self._to_keeper, to_worker = socket.socketpair()
         self._keeper = os.fork()
         if not self._keeper:
-            self._keep(alive)
-        os.close(alive)
+            self._keep(to_worker)
+        to_worker.close()
+        self._to_keeper.recv(1)  # from here on, a signal to the worker's group spares the keeper
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -98,13 +100,16 @@ class Family:
                     os.wait()
         remove_tree(self._scratch)
 
-    def _keep(self, alive: int) -> None:
+    def _keep(self, to_worker: socket.socket) -> None:
+        """Be the keeper: say so, wait until the worker is gone, and clear up after it."""
         try:
             os.setsid()
-            os.close(self._alive)
+            self._to_keeper.close()
             for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
                 signal.signal(number, signal.SIG_IGN)
-            os.read(alive, 1)
+            with suppress(ConnectionError):
+                to_worker.send(b".")
+                to_worker.recv(1)
             for pid in filter(None, self._groups):
                 processes = tree(pid)
                 signal_group(pid, signal.SIGKILL)

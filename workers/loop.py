@@ -28,6 +28,7 @@ class Loop:
             signal.signal(number, lambda number, _: self._signals.append(number))
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.siginterrupt(signal.SIGCHLD, False)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a mask is inherited, and passed on
 
     def next_signal(self) -> signal.Signals | None:
         return signal.Signals(self._signals.popleft()) if self._signals else None

@@ -1,4 +1,4 @@
-# Becomes a worker on a node that may have nothing installed. The master puts its settings above:
+# Runs a worker on a node that may have nothing installed. The master puts its settings above:
 # ticket, group, python (the submitter's), worker_python, setup, version, slots, walltime, and for a
 # backend that sends no files: servers, token, checksum, logs.
 pilot=$1
@@ -6,10 +6,27 @@ pilot=$1
 export PATH
 here=$PWD
 [ -n "$servers" ] && [ -w "$logs" ] && exec 2>>"$logs/$pilot.err"
-home=$(mktemp -d "${_CONDOR_SCRATCH_DIR:-${TMPDIR:-/tmp}}/farm-XXXXXX" || mktemp -d /tmp/farm-XXXXXX) || exit 3
-trap 'rm -rf "$home"' EXIT
-trap 'exit 0' TERM INT
-cd "$home" || exit 3
+
+# The shell stays until the end, since only it knows of the directory at every moment. It asks the
+# worker ($!) to leave again and again: a signal can be lost between its fork and its exec.
+home=
+leave() {
+    trap '' TERM INT HUP EXIT
+    while [ -n "$!" ] && kill -TERM "$!" 2>/dev/null; do sleep 0.1; done
+    rm -rf "$home"
+    exit "$1"
+}
+trap 'leave 0' TERM INT HUP
+trap 'leave $?' EXIT
+
+# Named first and made after, since a mktemp that is ended may not have said what it made.
+for folder in "${_CONDOR_SCRATCH_DIR:-${TMPDIR:-/tmp}}" /tmp; do
+    home=$(mktemp -u "$folder/farm-XXXXXXXXXX") && mkdir -m 700 "$home" && break
+    rmdir "$home" 2>/dev/null
+    home=
+done
+[ -n "$home" ] && cd "$home" || exit 3
+home=$PWD
 (umask 077 && cat >ticket) <<TICKET
 $ticket
 TICKET
@@ -71,6 +88,7 @@ if ! choose 2>log; then
 fi
 [ -n "${_CONDOR_MACHINE_AD:-}${SLURM_JOB_ID:-}" ] && slots=
 [ "$chosen" = "$home/runtime/python" ] && export FARM_PYTHON="$chosen"
-trap - EXIT
-exec "$chosen" -c "$boot" "$home/runtime" "$home/ticket" "pilot=$pilot" "scratch=$home" \
-    "group=$group" "slots=$slots" "walltime=$walltime" </dev/null
+"$chosen" -c "$boot" "$home/runtime" "$home/ticket" "pilot=$pilot" "home=$home" \
+    "group=$group" "slots=$slots" "walltime=$walltime" </dev/null &
+wait "$!"
+leave "$?"

@@ -66,11 +66,11 @@ class Local(Backend):
 
     def _start(self, request: PilotRequest, place: int) -> str:
         id, (slots, memory, gpus) = LOCAL + os.urandom(4).hex(), self.largest
-        scratch = host.scratch_path(id)
+        scratch = host.scratch_path(id)  # the worker makes it, once it has a keeper to remove it
         options = {
             "pilot": id,
             "group": self.name,
-            "parent": os.getpid(),
+            "master": os.getpid(),
             "scratch": scratch,
             "slots": slots,
             "memory": memory,
@@ -78,7 +78,6 @@ class Local(Backend):
             "walltime": request.walltime or "",
         }
         argv = [sys.executable, "-m", "farm.workers", request.ticket]
-        os.mkdir(scratch, 0o700)
         with open(f"{request.directory}/{id}.err", "wb") as log:
             # In a session of its own, so that Ctrl-C reaches the master alone; and away from the
             # user's directory, whose modules could hide the worker's.
@@ -87,7 +86,7 @@ class Local(Backend):
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                cwd=scratch,
+                cwd=request.directory,
                 env=_with_absolute_python_path(),
                 start_new_session=True,
             )
