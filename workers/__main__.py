@@ -21,9 +21,9 @@ from contextlib import suppress
 from farm import host
 from farm.protocol import VERSION, Hello, Room
 
-from .attempt import Surroundings
-from .family import Family
+from .context import WorkerContext
 from .loop import Loop
+from .processes import ChildProcesses
 
 _OWN_DESCRIPTORS = 28
 _DESCRIPTORS_A_SLOT = 5  # with a warm process; a command takes 2
@@ -33,13 +33,11 @@ _M_ARENA_MAX = -8  # for glibc's mallopt
 def main(ticket: str, options: dict[str, str]) -> int:
     ticket, started_by = os.path.abspath(ticket), os.getppid()
     cpus = int(options.get("slots") or host.usable_cores())
-    gpus = (
-        list(filter(None, options["gpus"].split(","))) if "gpus" in options else host.usable_gpus()
-    )
+    gpus = _gpus(options)
     room = Room(cpus, int(options.get("memory") or host.usable_memory()), len(gpus))
     wanted = _OWN_DESCRIPTORS + (_DESCRIPTORS_A_SLOT + 2) * cpus
     limit = host.raise_descriptor_limit(1024 + wanted)
-    most = max(1, min(cpus, (limit - _OWN_DESCRIPTORS) // _DESCRIPTORS_A_SLOT))
+    slot_count = max(1, min(cpus, (limit - _OWN_DESCRIPTORS) // _DESCRIPTORS_A_SLOT))
     node, token = os.uname().nodename, os.urandom(3).hex()
     name = f"{node.partition('.')[0]}-{os.getpid()}-{token}"
     scratch = os.path.realpath(
@@ -51,7 +49,7 @@ def main(ticket: str, options: dict[str, str]) -> int:
     _keep_threads_small()
     loop = Loop()
     loop.catch([signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-    family = Family(3 * most + 8, scratch)
+    children = ChildProcesses(3 * slot_count + 8, scratch)
     try:
         if "home" not in options:
             os.mkdir(scratch, 0o700)  # only now that there is a keeper to remove it
@@ -62,14 +60,20 @@ def main(ticket: str, options: dict[str, str]) -> int:
             parent = Parent(int(options["master"]), "master")
         elif "home" in options:  # not by the shell's id, since --worker-python may be a wrapper
             parent = Parent(started_by, "pilot")
-        around = Surroundings(scratch, cpus)
-        around.lacks_descriptors = limit < wanted
-        bye = Agent(ticket, hello, loop, family, around, gpus, most, parent).run()
+        context = WorkerContext(scratch, cpus)
+        context.lacks_descriptors = limit < wanted
+        bye = Agent(ticket, hello, loop, children, context, gpus, slot_count, parent).run()
     finally:
-        family.close()
+        children.close()
     if bye.broken:
         print(f"farm worker on {node}: {bye.reason}", file=sys.stderr, flush=True)
     return 3 if bye.broken else 0
+
+
+def _gpus(options: dict[str, str]) -> list[str]:
+    if "gpus" not in options:
+        return host.usable_gpus()
+    return [device for device in options["gpus"].split(",") if device]
 
 
 def _keep_threads_small() -> None:
@@ -80,7 +84,7 @@ def _keep_threads_small() -> None:
 
 
 def _seconds_left(options: dict[str, str]) -> float | None:
-    """Of the walltime, less a margin in which to report."""
+    """Return what is left of the walltime, less a margin in which to report."""
     limits = [float(options["walltime"])] if options.get("walltime") else []
     if job := os.environ.get("SLURM_JOB_ID"):
         import subprocess

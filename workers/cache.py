@@ -28,7 +28,7 @@ WANTS_A_FETCH = 256
 class _Download:
     task: int
     size: int | None  # unknown for a directory's listing
-    asked: int
+    asked: int  # bytes
     got: int
 
 
@@ -74,7 +74,8 @@ class Cache:
             digest = self._to_ask[0]
             if download := self._downloads.get(digest):
                 wants.append((download.task, digest, download.asked))
-                size += min(CHUNK_BYTES, (download.size or 1 << 60) - download.asked)
+                left = CHUNK_BYTES if download.size is None else download.size - download.asked
+                size += min(CHUNK_BYTES, left)
                 download.asked += CHUNK_BYTES
             if not download or download.asked >= (download.size or 0):
                 self._to_ask.popleft()
@@ -174,6 +175,6 @@ class Cache:
 
 
 def backdate(path: str) -> None:
-    """So that a change shows in the file's time, however coarse the file system's clock."""
+    """Set a file's time into the past, so that a change shows however coarse the clock is."""
     past = time.time() - 2
     os.utime(path, (past, past))

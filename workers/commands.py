@@ -12,10 +12,11 @@ from functools import partial
 
 from farm.protocol import INLINE_BYTES, STDERR, STDIN, STDOUT, Cause, Failure, Outcome
 
-from .attempt import Attempt, Source, Surroundings, describe_exit
+from .attempt import Attempt, Invocation, Source, describe_exit
 from .cache import Cache
-from .family import Family
+from .context import WorkerContext
 from .loop import Loop
+from .processes import ChildProcesses
 
 # Plain words whose first has a slash mean the same without bash, which costs as much as the task.
 _PLAIN = re.compile(r"[ \t]*[\w.+-]*/[\w./+-]*(?:[ \t]+[\w./+=:,@%-]+)*[ \t]*\Z", re.ASCII)
@@ -24,33 +25,37 @@ _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class _Capture:
-    """One stream. A pipe, since `> /dev/stderr` would truncate a file; much of it goes to disk."""
+    """Keeps one stream of a command, in memory or, once it is long, in a file.
 
-    __slots__ = ("_commands", "content", "error", "inlet", "outlet")
+    The command writes to a pipe, since `> /dev/stderr` would truncate a file.
+    """
 
-    def __init__(self, commands: "Commands") -> None:
-        self._commands = commands
-        self.outlet, self.inlet = os.pipe()
-        self.content: bytes | str = b""
+    __slots__ = ("_context", "_loop", "content", "error", "read_end", "write_end")
+
+    def __init__(self, loop: Loop, context: WorkerContext) -> None:
+        self._loop, self._context = loop, context
+        self.read_end, self.write_end = os.pipe()
+        self.content: bytes | str = b""  # or the path of the file that holds it
         self.error: OSError | None = None
-        os.set_blocking(self.outlet, False)
-        commands.loop.watch(self.outlet, self.read)
+        os.set_blocking(self.read_end, False)
+        loop.watch(self.read_end, self.read)
 
     def read(self) -> bool:
+        """Keep what the pipe holds, and say whether there was anything."""
         try:
-            data = os.read(self.outlet, INLINE_BYTES)
+            data = os.read(self.read_end, INLINE_BYTES)
         except BlockingIOError:
             return False
         if not data:
-            self._commands.loop.unwatch(self.outlet)
-            os.close(self.outlet)
-            self.outlet = -1
+            self._loop.unwatch(self.read_end)
+            os.close(self.read_end)
+            self.read_end = -1
             return False
         if isinstance(self.content, bytes):
             self.content = data = self.content + data
             if len(data) <= INLINE_BYTES:
                 return True
-            self.content = self._commands.around.new_path("stream")
+            self.content = self._context.new_path("stream")
         try:
             with open(self.content, "ab") as file:
                 file.write(data)
@@ -59,57 +64,58 @@ class _Capture:
         return True
 
     def close(self) -> None:
-        for _ in range(32):  # all that a pipe can hold; a stray that escaped may write for ever
-            if self.outlet < 0 or not self.read():
+        for _ in range(32):  # all that a pipe can hold; a daemon that escaped may write for ever
+            if self.read_end < 0 or not self.read():
                 break
-        if self.outlet >= 0:
-            self._commands.loop.unwatch(self.outlet)
-            os.close(self.outlet)
+        if self.read_end >= 0:
+            self._loop.unwatch(self.read_end)
+            os.close(self.read_end)
 
 
 class Commands:
     def __init__(
         self,
         loop: Loop,
-        family: Family,
-        around: Surroundings,
+        children: ChildProcesses,
+        context: WorkerContext,
         cache: Cache,
         ended: Callable[[Attempt, Outcome, list[Source]], None],
     ) -> None:
-        self.loop, self.around = loop, around
-        self._family, self._cache, self._ended = family, cache, ended
+        self._loop, self._context = loop, context
+        self._children, self._cache, self._ended = children, cache, ended
         self._own_peak = 0
 
     def start(self, attempt: Attempt) -> None:
         """Start its process. If that raises, nothing is left open."""
-        around, job = self.around, attempt.job
-        recipe, cwd = job.recipe, around.directory(attempt)
-        env = around.environment(attempt) | around.variables(attempt, job.data, cwd)
-        argv = self._argv(job.data[3])
+        context, job = self._context, attempt.job
+        recipe, cwd = job.recipe, context.working_directory(attempt)
+        task = Invocation(*job.data)
+        env = context.shared_variables(attempt) | context.task_variables(attempt, task, cwd)
+        argv = self._argv(task.payload)
         program = argv[0] if "/" in argv[0] else _which(argv[0], env, cwd)
         captures: list[_Capture] = []
         stdin = self._open_stdin(attempt)
         try:
             for _ in range(1 if recipe.merge else 2):
-                captures.append(_Capture(self))
-            streams = stdin, captures[0].inlet, captures[-1].inlet
+                captures.append(_Capture(self._loop, context))
+            streams = stdin, captures[0].write_end, captures[-1].write_end
             ended = partial(self._exited, attempt, captures)
             try:
-                attempt.pid = self._family.spawn(program, argv, env, cwd, streams, ended)
+                attempt.pid = self._children.spawn(program, argv, env, cwd, streams, ended)
             except OSError as error:
                 if error.errno != errno.ENOEXEC or b"\0" in _first_line(program):
                     raise _explain(error, program) from None
                 argv = ["bash", program, *argv[1:]]  # a script with no #! line, as a shell has it
                 shell = _which("bash", env, cwd)
-                attempt.pid = self._family.spawn(shell, argv, env, cwd, streams, ended)
+                attempt.pid = self._children.spawn(shell, argv, env, cwd, streams, ended)
         except Exception:
             for capture in captures:
                 capture.close()
             raise
         finally:
             for capture in captures:
-                os.close(capture.inlet)
-            if stdin != around.null:
+                os.close(capture.write_end)
+            if stdin != context.devnull:
                 os.close(stdin)
 
     def _argv(self, command: str | tuple[str, ...]) -> list[str]:
@@ -119,15 +125,15 @@ class Commands:
             return command.split()
         if len(command) < _LONGEST_ARGUMENT:
             return ["bash", "-c", "--", command]
-        with open(script := self.around.new_path("script"), "wb") as file:
+        with open(script := self._context.new_path("script"), "wb") as file:
             file.write(b'rm -f -- "$0"\n' + os.fsencode(command))
         return ["bash", script]
 
     def _open_stdin(self, attempt: Attempt) -> int:
         recipe = attempt.job.recipe
         if not recipe.stdin:
-            return self.around.null
-        path = os.path.join(self.around.site.directory, recipe.stdin)
+            return self._context.devnull
+        path = os.path.join(self._context.site.directory, recipe.stdin)
         for entry in recipe.files if attempt.sandbox else ():
             if entry.kind == STDIN:
                 path = self._cache.path(entry.digest)
@@ -153,12 +159,12 @@ class Commands:
             job.task,
             job.loan,
             failure,
-            code,
-            attempt.began + self.around.clock_offset,
-            seconds,
-            usage.ru_utime + usage.ru_stime,
-            usage.ru_maxrss * _RSS_UNIT if usage.ru_maxrss > self._own_peak else None,
-            attempt.staging_seconds,
+            exit_code=code,
+            started=attempt.began + self._context.clock_offset,
+            seconds=seconds,
+            cpu_seconds=usage.ru_utime + usage.ru_stime,
+            max_rss_bytes=usage.ru_maxrss * _RSS_UNIT if usage.ru_maxrss > self._own_peak else None,
+            staging_seconds=attempt.staging_seconds,
         )
         self._ended(attempt, outcome, sources)
 
@@ -186,7 +192,7 @@ def _first_line(program: str) -> bytes:
 
 
 def _explain(error: OSError, program: str) -> OSError:
-    """The kernel says "no such file" of a script when it means the script's interpreter."""
+    """Reword an error of exec, which says "no such file" when it means a script's interpreter."""
     line = _first_line(program) if error.errno == errno.ENOENT else b""
     if line.startswith(b"#!"):
         error.strerror = f"the interpreter in its shebang line is not here: {os.fsdecode(line)!r}"

@@ -1,4 +1,4 @@
-"""The worker's encrypted line to the master. All of the master's addresses are tried together."""
+"""The worker's encrypted connection to the master, whose addresses are all tried together."""
 
 import json
 import signal
@@ -15,17 +15,17 @@ from farm.protocol import Frame, pack_frame, unpack_from_master
 
 from .loop import Loop
 
-_TROUBLE = {
+_ERRORS = {
     zmq.EVENT_CONNECT_RETRIED: "connection refused, or no route",
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "not this run's master",
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "not this run's master",
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "the master refused this ticket's key",
 }
-_EVENTS = sum(map(int, (*_TROUBLE, zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED)))
+_EVENTS = sum(map(int, (*_ERRORS, zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED)))
 _NOBLOCK, _STATE, _READABLE = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
-class _Line(NamedTuple):
+class _Sockets(NamedTuple):
     socket: "zmq.Socket[bytes]"
     monitor: "zmq.Socket[bytes]"
 
@@ -43,11 +43,11 @@ def _signals_blocked() -> Iterator[None]:
 class Connection:
     def __init__(self, loop: Loop, ticket_path: str) -> None:
         self.fresh = False  # a connection has just been made
-        self.trouble: dict[str, str] = {}  # by address
+        self.errors: dict[str, str] = {}  # by address
         self.pending = False  # there may be a frame to read
         self._loop, self._path = loop, ticket_path
         self._context = zmq.Context()
-        self._lines: dict[str, _Line] = {}
+        self._by_address: dict[str, _Sockets] = {}
         self._serial = count()
         self._socket: zmq.Socket[bytes] | None = None
         self.ticket = self._read_ticket()
@@ -61,8 +61,8 @@ class Connection:
         self.pending = bool(self._socket and self._socket.get(_STATE) & _READABLE)  # type: ignore[operator]
         return self.pending
 
-    def dial(self) -> None:
-        self._hang_up()
+    def connect(self) -> None:
+        self._disconnect()
         try:
             self.ticket = self._read_ticket()  # a new master may have had to take another port
         except (OSError, ValueError):
@@ -77,8 +77,8 @@ class Connection:
             endpoint = f"inproc://monitor-{next(self._serial)}"
             with _signals_blocked():
                 monitor = socket.get_monitor_socket(_EVENTS, endpoint)
-            self._lines[address] = _Line(socket, monitor)
-            self.trouble.setdefault(address, "no answer")
+            self._by_address[address] = _Sockets(socket, monitor)
+            self.errors.setdefault(address, "no answer")
             self._loop.watch(monitor.fileno(), partial(self._observe, address))
             monitor.get(_STATE)  # arms its descriptor
             socket.connect(f"tcp://{address}")
@@ -88,7 +88,7 @@ class Connection:
             try:
                 self._socket.send(pack_frame(frame), _NOBLOCK)
             except zmq.Again:
-                pass  # the line is going down, and the next session makes up for it
+                pass  # the connection is going down, and the next session makes up for it
             self.pending = True  # a send can swallow the edge that announces a frame
 
     def frames(self) -> Iterator[Frame]:
@@ -99,27 +99,30 @@ class Connection:
         with open(self._path) as file:
             return json.load(file)
 
-    def _observe(self, address: str) -> None:
-        line = self._lines[address]
-        while self._lines.get(address) is line and line.monitor.poll(0):
-            (event,) = struct.unpack_from("=H", line.monitor.recv_multipart()[0])
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._hang_up(keep=address)
-                self._socket, self.fresh = line.socket, True
-                self.trouble.clear()
-                self._loop.watch(line.socket.fileno(), partial(setattr, self, "pending", True))
-            elif event == zmq.EVENT_DISCONNECTED and self._socket is line.socket:
-                self.dial()
-            elif event in _TROUBLE and not (
-                event == zmq.EVENT_CONNECT_RETRIED and self.trouble[address] != "no answer"
-            ):
-                self.trouble[address] = _TROUBLE[event]
+    def _note_input(self) -> None:
+        self.pending = True
 
-    def _hang_up(self, keep: str = "") -> None:
+    def _observe(self, address: str) -> None:
+        sockets = self._by_address[address]
+        while self._by_address.get(address) is sockets and sockets.monitor.poll(0):
+            (event,) = struct.unpack_from("=H", sockets.monitor.recv_multipart()[0])
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._disconnect(keep=address)
+                self._socket, self.fresh = sockets.socket, True
+                self.errors.clear()
+                self._loop.watch(sockets.socket.fileno(), self._note_input)
+            elif event == zmq.EVENT_DISCONNECTED and self._socket is sockets.socket:
+                self.connect()
+            elif event in _ERRORS and not (
+                event == zmq.EVENT_CONNECT_RETRIED and self.errors[address] != "no answer"
+            ):
+                self.errors[address] = _ERRORS[event]
+
+    def _disconnect(self, keep: str = "") -> None:
         self._socket, self.fresh = None, False
-        for address in self._lines.keys() - {keep}:
-            line = self._lines.pop(address)
-            line.socket.disable_monitor()
-            for socket in line:
+        for address in self._by_address.keys() - {keep}:
+            sockets = self._by_address.pop(address)
+            sockets.socket.disable_monitor()
+            for socket in sockets.socket, sockets.monitor:
                 self._loop.unwatch(socket.fileno())
                 socket.close(linger=0)

@@ -45,6 +45,16 @@ class Job(NamedTuple):
     data: Any
 
 
+class _SentFrame(NamedTuple):
+    number: int
+    sent_at: float
+
+
+class _SentOutcomes(NamedTuple):
+    frame: int
+    outcomes: list[Outcome]
+
+
 class Ledger:
     def __init__(self, hello: Hello, timeout: float, now: float) -> None:
         self.hello, self.timeout = hello, timeout
@@ -59,20 +69,20 @@ class Ledger:
         self.held: dict[int, Job] = {}  # until it is given back, or its outcome is saved
         self.running: dict[int, Job] = {}
         self.waiting = 0  # jobs in the backlog
-        self.staging = 0
+        self.staging = 0  # jobs that could start but for their files
         self.to_kill: list[Job] = []  # for the driver, which then calls `abandon`
         self._backlog: dict[int, deque[Job]] = {}  # by rank
         self._used = Room(0, 0, 0)
-        self._begun = False
-        self._longest = 0.0
+        self._has_finished_any = False
+        self._longest_seconds = 0.0
         self._announced: dict[int, int] = {}  # watched task: the frame that says it will start
         self._unwanted: dict[int, bool] = {}  # cancelled tasks; True to kill
-        self._unsaved: deque[tuple[int, list[Outcome]]] = deque()
-        self._unheard: deque[tuple[int, float]] = deque()  # frames, and when they were sent
+        self._unsaved: deque[_SentOutcomes] = deque()
+        self._unheard: deque[_SentFrame] = deque()
         self._acked_at = -inf  # when the last frame that the master heard was sent
         self._outcomes: list[Outcome] = []
         self._returned: list[tuple[int, int]] = []
-        self._bytes = 0
+        self._bytes = 0  # about how much the waiting outcomes carry
         self._recalled = False
         self._low, self._pace = 0, 0.1
         self._reported_at = self._due = now
@@ -83,7 +93,7 @@ class Ledger:
         """Start a new session. Outcomes that were never saved will be reported again."""
         self.link = Link(self.link.session + 1)
         self.open = self.broken = self._recalled = False
-        self._outcomes[:0] = [outcome for _, sent in self._unsaved for outcome in sent]
+        self._outcomes[:0] = [outcome for sent in self._unsaved for outcome in sent.outcomes]
         self._unsaved.clear()
         self._unheard.clear()
         self._returned.clear()
@@ -94,7 +104,7 @@ class Ledger:
 
     def stamp(self, messages: Sequence[Any], now: float) -> Frame:
         frame = self.link.stamp(messages)
-        self._unheard.append((frame.number, now))
+        self._unheard.append(_SentFrame(frame.number, now))
         return frame
 
     def receive(self, frame: Frame, now: float) -> Sequence[Any]:
@@ -125,7 +135,7 @@ class Ledger:
     def unanswered(self, now: float) -> bool:
         """Whether the connection should be given up for a new one."""
         return bool(self._unheard) and (
-            now - max(self._unheard[0][1], self.heard_at) > self.timeout / 3
+            now - max(self._unheard[0].sent_at, self.heard_at) > self.timeout / 3
         )
 
     @property
@@ -139,20 +149,16 @@ class Ledger:
         return min(self._due, self._reported_at + self.timeout / 4) if self.open else inf
 
     def report(self, now: float) -> Frame:
-        count = OUTCOMES_A_REPORT
-        if self._bytes > 2 * CHUNK_BYTES or len(self._outcomes) > count:
-            sizes = 0
-            for count, outcome in enumerate(self._outcomes[:OUTCOMES_A_REPORT], 1):  # noqa: B007
-                if (sizes := sizes + _weigh(outcome)) > CHUNK_BYTES:
-                    break
+        count = self._outcomes_that_fit()
         outcomes, self._outcomes = self._outcomes[:count], self._outcomes[count:]
         report = Report(outcomes, self._returned, list(self.running), self.staging, self._recalled)
         frame = self.stamp([report], now)
-        self._unsaved.append((frame.number, outcomes))
+        self._unsaved.append(_SentOutcomes(frame.number, outcomes))
         self._announced = {task: sent or frame.number for task, sent in self._announced.items()}
         self._returned, self._recalled = [], False
         self._reported_at, self._due = now, now if self._outcomes else inf
-        self._bytes *= bool(self._outcomes)
+        if not self._outcomes:
+            self._bytes = 0
         return frame
 
     def farewell(self, bye: Bye, now: float) -> list[Frame]:
@@ -176,17 +182,20 @@ class Ledger:
         if now - self._acked_at > self.timeout or self.told_to_leave:
             return None  # the master may have lent all this to others by now
         for task, sent in self._announced.items():
-            if sent and self.open and (not self._unheard or sent < self._unheard[0][0]):
+            if sent and self.open and (not self._unheard or sent < self._unheard[0].number):
                 del self._announced[task]
                 return self.running[task]
         while self._backlog:
             queue = self._backlog[max(self._backlog)]
             job = queue[0]
-            need = self._need(job)
-            used = Room(self._used[0] + need[0], self._used[1] + need[1], self._used[2] + need[2])
+            need, used = self._need(job), self._used
+            used = Room(used.cpus + need.cpus, used.memory + need.memory, used.gpus + need.gpus)
             if not self.hello.room.holds(used):
                 return None
-            if self._begun and now + (job.terms.seconds or self._longest) > self.deadline:
+            if (
+                self._has_finished_any
+                and now + (job.terms.seconds or self._longest_seconds) > self.deadline
+            ):
                 self._give_back([job])
                 self.out_of_time, self._due = True, now
                 continue
@@ -237,7 +246,7 @@ class Ledger:
             del self.running[job.task]
             self._announced.pop(job.task, None)
         need, used = self._need(job), self._used
-        self._used = Room(used[0] - need[0], used[1] - need[1], used[2] - need[2])
+        self._used = Room(used.cpus - need.cpus, used.memory - need.memory, used.gpus - need.gpus)
 
     def finish(self, ended: Iterable[tuple[Job, Outcome]], now: float) -> None:
         prompt = False
@@ -245,11 +254,11 @@ class Ledger:
             if self.held.get(job.task) is job:
                 self._outcomes.append(outcome)
                 prompt |= job.terms.prompt or outcome.failure is not None
-                if outcome.seconds > self._longest:
-                    self._longest = outcome.seconds
+                if outcome.seconds > self._longest_seconds:
+                    self._longest_seconds = outcome.seconds
                 if outcome.pieces or outcome.value or outcome.failure:
-                    self._bytes += _weigh(outcome)
-        self._begun = True
+                    self._bytes += _payload_bytes(outcome)
+        self._has_finished_any = True
         dry = not self._backlog or len(self._backlog[max(self._backlog)]) <= self._low
         wait = PROMPT_SECONDS if prompt or dry else self._pace
         if self.waiting <= self.hello.room.cpus or self._bytes > CHUNK_BYTES:
@@ -258,7 +267,11 @@ class Ledger:
 
     def retract(self, job: Job) -> None:
         """Hold back an outcome until its files have been sent again."""
-        self._outcomes = [outcome for outcome in self._outcomes if outcome[:2] != job[:2]]
+        self._outcomes = [
+            outcome
+            for outcome in self._outcomes
+            if outcome.task != job.task or outcome.loan != job.loan
+        ]
 
     def abandon(self, job: Job, now: float) -> None:
         """Give back a job that was cancelled, and is in no backlog."""
@@ -266,6 +279,16 @@ class Ledger:
             self._forget(job.task)
             self._returned.append((job.task, job.loan))
             self._due = now
+
+    def _outcomes_that_fit(self) -> int:
+        """How many of the waiting outcomes go into one report."""
+        if self._bytes > 2 * CHUNK_BYTES or len(self._outcomes) > OUTCOMES_A_REPORT:
+            size = 0
+            for count, outcome in enumerate(self._outcomes[:OUTCOMES_A_REPORT], 1):
+                size += _payload_bytes(outcome)
+                if size > CHUNK_BYTES:
+                    return count
+        return OUTCOMES_A_REPORT
 
     def _need(self, job: Job) -> Room:
         return self.hello.room if job.terms.watch == ALONE else job.terms.need
@@ -295,10 +318,10 @@ class Ledger:
 
     def _acknowledged(self, ack: Ack) -> None:
         self._pace = ack.pace
-        while self._unheard and self._unheard[0][0] <= ack.heard:
-            self._acked_at = self._unheard.popleft()[1]
-        while self._unsaved and self._unsaved[0][0] <= ack.saved:
-            for outcome in self._unsaved.popleft()[1]:
+        while self._unheard and self._unheard[0].number <= ack.heard:
+            self._acked_at = self._unheard.popleft().sent_at
+        while self._unsaved and self._unsaved[0].frame <= ack.saved:
+            for outcome in self._unsaved.popleft().outcomes:
                 job = self.held.get(outcome.task)
                 if job and job.loan == outcome.loan:
                     self._forget(outcome.task)
@@ -309,7 +332,7 @@ class Ledger:
         for task in self.held.keys() & welcome.drop:
             self._forget(task)
         self._outcomes = [outcome for outcome in self._outcomes if outcome.task in self.held]
-        self._bytes = sum(map(_weigh, self._outcomes))
+        self._bytes = sum(map(_payload_bytes, self._outcomes))
         if self.held or self._returned:
             self._due = now
 
@@ -347,6 +370,6 @@ class Ledger:
                 self.to_kill.append(job)
 
 
-def _weigh(outcome: Outcome) -> int:
+def _payload_bytes(outcome: Outcome) -> int:
     size = len(outcome.value or b"") + len(outcome.failure.text if outcome.failure else "")
     return size + sum(len(piece.data) + len(piece.name) for piece in outcome.pieces)

@@ -7,135 +7,157 @@ from functools import partial
 from heapq import heappop, heappush
 from itertools import islice
 from math import inf
+from typing import NamedTuple
 
 from farm.protocol import BLOB, OUTPUT, Cause, Entry, Failure, Outcome
 
-from .attempt import Attempt, Source, Surroundings, describe_error
+from .attempt import Attempt, Source, describe_error
 from .cache import Cache
 from .calls import Calls
 from .commands import Commands
-from .family import Family, resident_bytes, tree
+from .context import WorkerContext
 from .ledger import Job, Ledger
 from .loop import Loop
-from .sandbox import Sandbox, Yard
+from .processes import ChildProcesses, process_tree, resident_bytes
+from .sandbox import DirectoryPool, Sandbox
 from .uploads import Uploads
 
-WEIGH_SECONDS = 0.25  # between looks at the memory of tasks that state theirs
+MEMORY_CHECK_SECONDS = 0.25  # between looks at the memory of tasks that state theirs
 # A batch system may signal a task a moment before its worker. That is eviction, not failure.
-DOUBT_SECONDS = 1.0
-PAUSE_EVERY_SECONDS = 60  # nothing starts during a doubt, unless such ends are usual here
+HOLD_SECONDS = 1.0
+PAUSE_EVERY_SECONDS = 60  # nothing starts during a hold, unless such ends are usual here
 _SIGNALLED = {code for n in (signal.SIGTERM, signal.SIGKILL) for code in (-n, 128 + n)}
 # Files are fetched for this many jobs beyond those that could start, and this many bytes.
 AHEAD_JOBS, AHEAD_BYTES = 64, 256 << 20
 _CANCELLED = Failure(Cause.WORKER, "cancelled")
 
 
+class _HeldResult(NamedTuple):
+    """The result of a task that a signal ended, kept back in case the worker is being evicted."""
+
+    until: float
+    job: Job
+    outcome: Outcome
+    sources: list[Source]
+    sandbox: Sandbox | None
+
+
 class Runner:
     def __init__(
         self,
         loop: Loop,
-        family: Family,
-        around: Surroundings,
+        children: ChildProcesses,
+        context: WorkerContext,
         ledger: Ledger,
         gpus: list[str],
-        most: int,
+        slot_count: int,
     ) -> None:
-        self._loop, self._family, self._around, self._ledger = loop, family, around, ledger
-        self.cache = Cache(f"{around.scratch}/cache", self._needed_now)
-        self._yard = Yard(around.scratch, family.may_have_strays)
+        self._loop, self._children, self._context, self._ledger = loop, children, context, ledger
+        self.cache = Cache(f"{context.scratch}/cache", self._needed_now)
+        self._directories = DirectoryPool(context.scratch, children.may_have_orphans)
         self.uploads = Uploads(ledger)
         self.attempts: dict[int, Attempt] = {}  # by slot
-        self.alarm = inf  # when `attend` is next needed
+        self.check_at = inf  # when `check_due` is next needed
         self.halted = False
-        self._commands = Commands(loop, family, around, self.cache, self._ended)
-        self._calls = Calls(loop, family, around, self.cache, ledger, self._ended, self._deliver)
-        self._slots, self._gpus = list(range(most)), gpus
-        self._most = most
+        self._commands = Commands(loop, children, context, self.cache, self._ended)
+        self._calls = Calls(loop, children, context, self.cache, ledger, self._ended, self._deliver)
+        self._free_slots, self._free_gpus = list(range(slot_count)), gpus
+        self._slot_count = slot_count
         self._paused_until = -inf
         self._fetched_ahead = self._since_fetch = 0  # jobs; files are asked for in batches
         self._blocked_at: float | None = None  # since when a slot has waited for files
-        self._in_doubt: list[tuple[float, Job, Outcome, list[Source], Sandbox | None]] = []
+        self._held_back: list[_HeldResult] = []
 
-    def start_what_may(self, now: float) -> None:
-        ledger, started = self._ledger, 0
+    def start_ready(self, now: float) -> None:
+        """Stop the attempts that were cancelled, and start as many jobs as may start."""
+        ledger = self._ledger
         while ledger.to_kill:
             job = ledger.to_kill.pop()
             for attempt in self.attempts.values():
-                self._calls.break_up(attempt)
+                self._calls.split_batch(attempt)
                 if attempt.job is job:
                     self._end(attempt, _CANCELLED, now)
         if now < self._paused_until:
             return
-        ledger.staging = 0
-        while self._slots and not self.halted and len(self.uploads.waiting) <= 2 * self._most:
+        ledger.staging = started_with_files = 0
+        while (
+            self._free_slots
+            and not self.halted
+            and len(self.uploads.waiting) <= 2 * self._slot_count
+        ):
             if (next_job := ledger.start(time.monotonic(), self._is_staged)) is None:
                 break
-            started += bool(next_job.recipe.files)
+            if next_job.recipe.files:
+                started_with_files += 1
             self._start(next_job)
-        if started or not ledger.staging:
+        if started_with_files or not ledger.staging:
             self._blocked_at = now if ledger.staging else None
-        self._since_fetch += started
+        self._since_fetch += started_with_files
         if ledger.staging or self._since_fetch > self._fetched_ahead // 2:
             self._fetch_ahead()
 
-    def attend(self, now: float) -> None:
-        """Look after whatever has an alarm set."""
+    def check_due(self, now: float) -> None:
+        """Check the attempts whose time has come, and release results that were held back."""
         for attempt in list(self.attempts.values()):
-            if attempt.alarm <= now:
+            if attempt.check_at <= now:
                 self._check(attempt, now)
-        while self._in_doubt and self._in_doubt[0][0] <= now:
-            self.uploads.deliver(*self._in_doubt.pop(0)[1:], now)
-        alarms = [attempt.alarm for attempt in self.attempts.values()]
-        self.alarm = min([inf, *alarms, *(doubt[0] for doubt in self._in_doubt[:1])])
+        while self._held_back and self._held_back[0].until <= now:
+            held = self._held_back.pop(0)
+            self.uploads.deliver(held.job, held.outcome, held.sources, held.sandbox, now)
+        self.check_at = min((attempt.check_at for attempt in self.attempts.values()), default=inf)
+        if self._held_back:
+            self.check_at = min(self.check_at, self._held_back[0].until)
 
     def halt(self, now: float) -> None:
         """End all that runs. Its tasks go back to the master, with no outcome."""
         self.halted = True
-        self._in_doubt.clear()
+        self._held_back.clear()
         for attempt in list(self.attempts.values()):
-            self._calls.break_up(attempt)
+            self._calls.split_batch(attempt)
             self._end(attempt, _CANCELLED, now)
 
     def _needs(self, job: Job) -> Sequence[Entry]:
-        around, recipe = self._around, job.recipe
-        if not around.sees_submit_directory or around.is_sandboxed(recipe):
+        context, recipe = self._context, job.recipe
+        if not context.sees_submit_directory or context.is_sandboxed(recipe):
             return recipe.files
         return [entry for entry in recipe.files if entry.kind == BLOB]
 
     def _needed_now(self) -> Iterator[Entry]:
-        yield from self._around.site.setup_files
-        soon = islice(self._ledger.upcoming(), self._most + AHEAD_JOBS)
+        yield from self._context.site.setup_files
+        soon = islice(self._ledger.upcoming(), self._slot_count + AHEAD_JOBS)
         for job in (*self._ledger.running.values(), *soon):
             yield from self._needs(job)
 
     def _is_staged(self, job: Job) -> bool:
         if not job.recipe.files or self.cache.obtain(job.task, self._needs(job)):
             return True
-        self._ledger.staging = min(len(self._slots), self._ledger.waiting)
+        self._ledger.staging = min(len(self._free_slots), self._ledger.waiting)
         self._blocked_at = self._blocked_at or time.monotonic()
         return False
 
     def _fetch_ahead(self) -> None:
-        size, free, recipe = 0, len(self._slots), None
+        size, free, recipe = 0, len(self._free_slots), None
         self._since_fetch = self._fetched_ahead = 0
         for number, job in enumerate(islice(self._ledger.upcoming(), free + AHEAD_JOBS)):
             if job.recipe is not recipe:
                 recipe, needs = job.recipe, self._needs(job)
-                if number > free and (size := size + sum(e.size for e in needs)) > AHEAD_BYTES:
+                if number > free:
+                    size += sum(entry.size for entry in needs)
+                if size > AHEAD_BYTES:
                     break
                 self.cache.obtain(job.task, needs)
             self._fetched_ahead += 1
 
     def _start(self, job: Job) -> None:
         now, gpus = time.monotonic(), job.terms.need.gpus
-        waited = now - (self._blocked_at or now)
-        attempt = Attempt(job, heappop(self._slots), self._gpus[:gpus], waited)
-        del self._gpus[:gpus]
+        waited = now - self._blocked_at if self._blocked_at else 0.0
+        attempt = Attempt(job, heappop(self._free_slots), self._free_gpus[:gpus], waited)
+        del self._free_gpus[:gpus]
         self.attempts[attempt.slot], attempt.began = attempt, now
         error = None
-        if self._around.is_sandboxed(job.recipe) and not job.recipe.refusal:
+        if self._context.is_sandboxed(job.recipe) and not job.recipe.refusal:
             try:
-                attempt.sandbox = Sandbox(self._yard, self.cache, job.recipe)
+                attempt.sandbox = Sandbox(self._directories, self.cache, job.recipe)
                 if attempt.sandbox.is_large:
                     self._loop.defer(attempt.sandbox.build, partial(self._launch, attempt))
                     return
@@ -148,14 +170,14 @@ class Runner:
         job, now = attempt.job, time.monotonic()
         attempt.staging_seconds += now - attempt.began
         attempt.began = now
-        failure, code = attempt.verdict, None
+        failure, code = attempt.stop_reason, None
         if job.recipe.refusal:
             failure = Failure(Cause.START, job.recipe.refusal, certain=True)
         elif error:
             reason = f"the worker could not make its sandbox: {describe_error(error)}"
             failure = Failure(Cause.WORKER, reason)
         elif not failure:
-            if self._around.lacks_descriptors and not job.recipe.function:
+            if self._context.lacks_descriptors and not job.recipe.function:
                 self._calls.dismiss(attempt.slot)
             try:
                 (self._calls if job.recipe.function else self._commands).start(attempt)
@@ -164,50 +186,52 @@ class Runner:
                 failure = Failure(Cause.START, f"cannot start {name}: {describe_error(trouble)}")
                 code = 127 if isinstance(trouble, FileNotFoundError) else 126
         if failure:
-            started = now + self._around.clock_offset
+            started = now + self._context.clock_offset
             self._ended(attempt, Outcome(job.task, job.loan, failure, code, started), [])
             return
         if job.terms.timeout or job.terms.need.memory:
-            attempt.alarm = self._next_check(attempt, now)
-        self.alarm = min(self.alarm, attempt.alarm)
+            attempt.check_at = self._next_check(attempt, now)
+        self.check_at = min(self.check_at, attempt.check_at)
 
     def _next_check(self, attempt: Attempt, now: float) -> float:
         terms = attempt.job.terms
         # All at the same moments, so that many tasks wake the worker no more often than one.
-        weighing = (now // WEIGH_SECONDS + 1) * WEIGH_SECONDS if terms.need.memory else inf
-        return min(weighing, attempt.began + (terms.timeout or inf))
+        memory_check = (
+            (now // MEMORY_CHECK_SECONDS + 1) * MEMORY_CHECK_SECONDS if terms.need.memory else inf
+        )
+        return min(memory_check, attempt.began + (terms.timeout or inf))
 
     def _check(self, attempt: Attempt, now: float) -> None:
         terms = attempt.job.terms
         limit = terms.need.memory
-        if attempt.verdict:
-            attempt.end(attempt.verdict, now)
+        if attempt.stop_reason:
+            attempt.end(attempt.stop_reason, now)
         elif terms.timeout and now >= attempt.began + terms.timeout:
             reason = f"timeout: it ran for more than {terms.timeout:g} s"
             attempt.end(Failure(Cause.TIMEOUT, reason), now)
-        elif limit and resident_bytes(tree(attempt.pid), limit) > limit:
+        elif limit and resident_bytes(process_tree(attempt.pid), limit) > limit:
             attempt.end(_too_much(limit), now)
             attempt.kill()
         else:
-            attempt.alarm = self._next_check(attempt, now)
-            self._calls.break_up(attempt)
+            attempt.check_at = self._next_check(attempt, now)
+            self._calls.split_batch(attempt)
 
-    def _end(self, attempt: Attempt, verdict: Failure, now: float) -> None:
-        attempt.end(verdict, now)
-        self.alarm = min(self.alarm, attempt.alarm)
+    def _end(self, attempt: Attempt, stop_reason: Failure, now: float) -> None:
+        attempt.end(stop_reason, now)
+        self.check_at = min(self.check_at, attempt.check_at)
 
     def _ended(self, attempt: Attempt, outcome: Outcome | None, sources: list[Source]) -> None:
         job, sandbox, now = attempt.job, attempt.sandbox, time.monotonic()
         del self.attempts[attempt.slot]
-        heappush(self._slots, attempt.slot)
-        self._gpus += attempt.gpus
+        heappush(self._free_slots, attempt.slot)
+        self._free_gpus += attempt.gpus
         self._ledger.vacate(job)
         if sandbox:
             sandbox.move_back()
-        if attempt.verdict:
+        if attempt.stop_reason:
             attempt.pid = 0
             attempt.kill()
-        if outcome is None or attempt.verdict is _CANCELLED:
+        if outcome is None or attempt.stop_reason is _CANCELLED:
             if outcome and not self.halted:
                 self._ledger.abandon(job, now)
             if sandbox:
@@ -216,15 +240,15 @@ class Runner:
         if job.recipe.function and isinstance(job.data, str):
             self.cache.discard(bytes.fromhex(job.data))  # large arguments, of this call alone
         limit = job.terms.need.memory
-        if attempt.verdict or 0 < limit < (outcome.max_rss_bytes or 0):
-            outcome = outcome._replace(failure=attempt.verdict or _too_much(limit))
+        if attempt.stop_reason or 0 < limit < (outcome.max_rss_bytes or 0):
+            outcome = outcome._replace(failure=attempt.stop_reason or _too_much(limit))
         if sandbox:
             outcome = self._collect(sandbox, outcome, sources)
-        if outcome.exit_code in _SIGNALLED and not attempt.verdict:
-            self._in_doubt.append((now + DOUBT_SECONDS, job, outcome, sources, sandbox))
-            self.alarm = min(self.alarm, now + DOUBT_SECONDS)
+        if outcome.exit_code in _SIGNALLED and not attempt.stop_reason:
+            self._held_back.append(_HeldResult(now + HOLD_SECONDS, job, outcome, sources, sandbox))
+            self.check_at = min(self.check_at, now + HOLD_SECONDS)
             if now > self._paused_until + PAUSE_EVERY_SECONDS:
-                self._paused_until = now + DOUBT_SECONDS
+                self._paused_until = now + HOLD_SECONDS
         elif sources or sandbox:
             self.uploads.deliver(job, outcome, sources, sandbox, now)
         else:
@@ -233,7 +257,7 @@ class Runner:
     def _collect(self, sandbox: Sandbox, outcome: Outcome, sources: list[Source]) -> Outcome:
         failure = outcome.failure
         try:
-            for digest in sandbox.spoiled():
+            for digest in sandbox.modified_cache_files():
                 self.cache.discard(digest)
             files, missing = sandbox.collect()
             sources += [Source(OUTPUT, name, path) for name, path in files.items()]

@@ -9,9 +9,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
+from typing import NamedTuple
 
 from farm.host import remove_tree
-from farm.protocol import BLOB, DIRECTORY, FILE, PROGRAM, STDIN, Entry, Recipe
+from farm.protocol import DIRECTORY, EXECUTABLE, FILE, PROGRAM, Entry, Recipe
 
 from .cache import Cache, backdate
 
@@ -20,40 +21,49 @@ MOST_COPIED_BYTES = 16 << 20
 MOST_COPIED_FILES = 1000
 # A linked directory with more files than this is laid out once, and shared.
 MOST_LINKED_FILES = 100
-MOST_SPARE = 64
+MOST_SPARE = 64  # empty directories that are kept
+_PLACED_KINDS = FILE, EXECUTABLE, PROGRAM, DIRECTORY
 _laying_out = threading.Lock()
 
 
-class Yard:
-    """Sandboxes' directories. Making and removing one takes as long as a short task, so empty ones
-    are used again, unless some stray process might still write there."""
+class _Signature(NamedTuple):
+    inode: int
+    size: int
+    mtime_ns: int
 
-    def __init__(self, scratch: str, may_have_strays: Callable[[], bool]) -> None:
+
+class DirectoryPool:
+    """Hands out directories for sandboxes, and empties them to be used again.
+
+    Making and removing them would cost a short task a fifth more. None is used again while an
+    orphan of an earlier task might still write there.
+    """
+
+    def __init__(self, scratch: str, may_have_orphans: Callable[[], bool]) -> None:
         self._names = (f"{scratch}/sandbox{number}" for number in count())
-        self._may_have_strays = may_have_strays
+        self._may_have_orphans = may_have_orphans
         self._empty: list[str] = []
 
     def take(self) -> str:
         return self._empty.pop() if self._empty else next(self._names)
 
-    def give_back(self, base: str, is_clear: bool) -> None:
+    def give_back(self, base: str, reusable: bool) -> None:
         folders = base, base + ".tmp"
         with suppress(OSError):
-            if is_clear and len(self._empty) < MOST_SPARE and not self._may_have_strays():
+            if reusable and len(self._empty) < MOST_SPARE and not self._may_have_orphans():
                 for folder in folders:
                     _empty_out(folder)
-                return self._empty.append(base)
+                self._empty.append(base)
+                return
         for folder in folders:
             remove_tree(folder)
 
 
 class Sandbox:
-    def __init__(self, yard: Yard, cache: Cache, recipe: Recipe) -> None:
-        self._yard, self._cache, self._recipe = yard, cache, recipe
-        self._base = base = yard.take()
-        self._entries = [
-            entry for entry in recipe.files if entry.kind < BLOB and entry.kind != STDIN
-        ]
+    def __init__(self, directories: DirectoryPool, cache: Cache, recipe: Recipe) -> None:
+        self._directories, self._cache, self._recipe = directories, cache, recipe
+        self._base = base = directories.take()
+        self._entries = [entry for entry in recipe.files if entry.kind in _PLACED_KINDS]
         inputs = [entry for entry in self._entries if entry.kind != PROGRAM]
         size, files = sum(e.size for e in inputs), sum(e.files for e in inputs)
         self.is_large = size > MOST_COPIED_BYTES or files > MOST_COPIED_FILES
@@ -63,9 +73,9 @@ class Sandbox:
         depth = max(name.split("/").count("..") for name in names)
         self.root, self.tmp = base + "/_" * depth, base + ".tmp"
         self.cwd = os.path.join(self.root, recipe.cwd)
-        self._staged: dict[str, tuple[int, int, int]] = {}
+        self._staged: dict[str, _Signature | None] = {}
         self._linked: dict[str, bytes] = {}
-        self._away = ""
+        self._moved_to = ""
 
     def build(self) -> None:
         for folder in self.tmp, self.root:
@@ -97,13 +107,13 @@ class Sandbox:
     def move(self, base: str) -> str:
         """Put it in another place until `move_back`, and return its `cwd` there."""
         os.rename(self._base, base)
-        self._away = base
+        self._moved_to = base
         return self.cwd.replace(self._base, base, 1)
 
     def move_back(self) -> None:
-        if self._away:
+        if self._moved_to:
             with suppress(OSError):
-                os.rename(self._away, self._base)
+                os.rename(self._moved_to, self._base)
 
     def collect(self) -> tuple[dict[str, str], list[str]]:
         """The paths of the files to bring back, by name; and the named outputs that are missing."""
@@ -124,17 +134,18 @@ class Sandbox:
                 missing.append(name)
         return {os.path.normpath(path[len(root) + 1 :]): path for path in paths}, missing
 
-    def spoiled(self) -> list[bytes]:
+    def modified_cache_files(self) -> list[bytes]:
         """Cached files that the task wrote to through their links, as root can."""
-        return [
-            digest
-            for path, digest in self._linked.items()
-            if (now := _signature(path)) and now != (was := self._staged[path]) and now[0] == was[0]
-        ]
+        modified = []
+        for path, digest in self._linked.items():
+            now, was = _signature(path), self._staged[path]
+            if now and was and now != was and now.inode == was.inode:
+                modified.append(digest)
+        return modified
 
     def remove(self) -> None:
-        # What a call started is no stray yet, as its warm process lives on.
-        self._yard.give_back(self._base, is_clear=not self._recipe.function)
+        # What a call started is no orphan yet, as its warm process lives on.
+        self._directories.give_back(self._base, reusable=not self._recipe.function)
 
     def _place(self, entry: Entry, path: str) -> None:
         if path in self._staged:
@@ -152,13 +163,13 @@ class Sandbox:
         else:
             _link(self._cache.path(entry.digest), path)
             self._linked[path] = entry.digest
-        self._staged[path] = _signature(path) or (0, 0, 0)
+        self._staged[path] = _signature(path)
 
     def _lay_out(self, directory: Entry) -> str:
         top = self._cache.path(directory.digest) + ".d"
         with _laying_out:
             if not os.path.exists(top):
-                remove_tree(draft := top + "raft")
+                remove_tree(draft := top + ".draft")
                 _link_all(self._cache, self._cache.listing(directory), draft)
                 os.rename(draft, top)
                 for folder, _, _ in os.walk(top):
@@ -168,7 +179,7 @@ class Sandbox:
     def _is_new(self, path: str) -> bool:
         now, was = _signature(path), self._staged.get(path)
         if now and was and path in self._linked:  # others may have changed it through their links
-            return now[0] != was[0]
+            return now.inode != was.inode
         return now is not None and now != was
 
 
@@ -207,13 +218,15 @@ def _link(source: str, path: str) -> None:
         shutil.copy2(source, path)
 
 
-def _signature(path: str) -> tuple[int, int, int] | None:
-    """Of a regular file."""
+def _signature(path: str) -> _Signature | None:
+    """Return what changes when a regular file does, or None if there is no such file."""
     try:
         found = os.stat(path)
     except OSError:
         return None
-    return (found.st_ino, found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else None
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    return _Signature(found.st_ino, found.st_size, found.st_mtime_ns)
 
 
 def _files_under(top: str, hidden: bool) -> Iterator[str]:

@@ -6,20 +6,24 @@ import subprocess
 
 from farm.protocol import Recipe
 
-from .attempt import Surroundings
 from .cache import Cache
-from .sandbox import Sandbox, Yard
+from .context import WorkerContext
+from .sandbox import DirectoryPool, Sandbox
 
 
-def set_up(around: Surroundings, cache: Cache) -> None:
-    """Raises OSError with what the user should be told. Slow, so it is run in a thread."""
-    site, base = around.site, f"{around.scratch}/setup"
-    sandbox = Sandbox(Yard(base, lambda: True), cache, Recipe(site.setup_files))
+def set_up(context: WorkerContext, cache: Cache) -> None:
+    """Bring the setup's inputs, source its line, and check --worker-python.
+
+    Raises OSError with what the user should be told. It is slow, so run it in a thread.
+    """
+    site, base = context.site, f"{context.scratch}/setup"
+    directories = DirectoryPool(base, may_have_orphans=lambda: True)
+    sandbox = Sandbox(directories, cache, Recipe(site.setup_files))
     sandbox.build()
     for url in site.setup_urls:
         _download(url, sandbox.root)
     brought = site.setup_files or site.setup_urls
-    cwd = site.directory if around.sees_submit_directory and not brought else sandbox.root
+    cwd = site.directory if context.sees_submit_directory and not brought else sandbox.root
     if site.setup:
         with open(f"{base}.sh", "wb") as script, open(f"{base}.log", "w+b") as log:
             script.write(site.setup.encode(errors="surrogateescape") + b"\n")
@@ -29,7 +33,7 @@ def set_up(around: Surroundings, cache: Cache) -> None:
             subprocess.run(
                 ["bash", "-c", line, base],
                 cwd=cwd,
-                env=around.env,
+                env=context.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -40,18 +44,18 @@ def set_up(around: Surroundings, cache: Cache) -> None:
                 raise OSError(f"--setup failed:\n{said}")
         with open(f"{base}.env", "rb") as file:
             pairs = (pair.partition(b"=") for pair in file.read().split(b"\0") if pair)
-            around.env = {name: value for name, _, value in pairs}
+            context.env = {name: value for name, _, value in pairs}
     if name := site.worker_python:
-        path = os.fsdecode(around.env.get(b"PATH", b""))
+        path = os.fsdecode(context.env.get(b"PATH", b""))
         found = shutil.which(os.path.join(cwd, name) if "/" in name else name, path=path)
         if not found:
             raise OSError(f"--worker-python: {name} is not on this node")
         probe = subprocess.run(
-            [found, "-c", "print(1 + 1)"], env=around.env, capture_output=True, errors="replace"
+            [found, "-c", "print(1 + 1)"], env=context.env, capture_output=True, errors="replace"
         )
         if probe.stdout.split()[-1:] != ["2"]:
             raise OSError(f"--worker-python {name} does not work:\n{probe.stderr[-2000:]}")
-        around.site = site._replace(worker_python=found)
+        context.site = site._replace(worker_python=found)
 
 
 def _download(url: str, folder: str) -> None:
@@ -59,9 +63,8 @@ def _download(url: str, folder: str) -> None:
     from urllib.request import urlopen
 
     name = os.path.basename(unquote(urlsplit(url).path))
-    if os.path.exists(
-        delivered := os.path.join(os.environ.get("_CONDOR_SCRATCH_DIR", folder), name)
-    ):
+    delivered = os.path.join(os.environ.get("_CONDOR_SCRATCH_DIR", folder), name)
+    if os.path.exists(delivered):
         shutil.move(delivered, f"{folder}/{name}")  # by one of HTCondor's own plug-ins
         return
     try:

@@ -33,11 +33,11 @@ class _Upload:
     sandbox: Sandbox | None
     pieces: Iterator[Piece]
 
-    def clear_up(self) -> None:
-        for part, _, content in self.sources:
-            if part != OUTPUT and isinstance(content, str):
+    def remove_files(self) -> None:
+        for source in self.sources:
+            if source.part != OUTPUT and isinstance(source.content, str):
                 with suppress(OSError):
-                    os.unlink(content)
+                    os.unlink(source.content)
         if self.sandbox:
             self.sandbox.remove()
 
@@ -51,13 +51,13 @@ class Uploads:
     def deliver(
         self, job: Job, outcome: Outcome, sources: list[Source], sandbox: Sandbox | None, now: float
     ) -> None:
-        upload = _Upload(job, outcome, sources, sandbox, _cut(sources))
+        upload = _Upload(job, outcome, sources, sandbox, _pieces_of(sources))
         pieces, done = self._take(upload, 2 * INLINE_BYTES)
         if done:
             self._ledger.finish([(job, upload.outcome._replace(pieces=pieces))], now)
-            upload.clear_up()
+            upload.remove_files()
         else:
-            upload.pieces = _cut(sources)
+            upload.pieces = _pieces_of(sources)
             self.waiting.append(upload)
 
     @property
@@ -65,12 +65,12 @@ class Uploads:
         return bool(self.waiting or self._sent)
 
     def puts(self, now: float) -> Iterator[Put]:
-        """As many as the window has room for. Send each at once."""
+        """Yield as many messages as the window has room for. Send each at once."""
         ledger = self._ledger
         if self._sent:
             for upload in [u for u in self._sent if not ledger.holds(u.job)]:
                 self._sent.remove(upload)
-                upload.clear_up()
+                upload.remove_files()
         while self.waiting and ledger.open and ledger.in_flight < WINDOW_BYTES // CHUNK_BYTES:
             upload, done = self.waiting[0], True
             if ledger.holds(upload.job):
@@ -86,7 +86,7 @@ class Uploads:
         self.waiting.extendleft(self._sent)
         self._sent = []
         for upload in self.waiting:
-            upload.pieces = _cut(upload.sources)
+            upload.pieces = _pieces_of(upload.sources)
 
     def _take(self, upload: _Upload, most_bytes: int) -> tuple[list[Piece], bool]:
         pieces, size = [], 0
@@ -102,7 +102,7 @@ class Uploads:
         return pieces, True
 
 
-def _cut(sources: list[Source]) -> Iterator[Piece]:
+def _pieces_of(sources: list[Source]) -> Iterator[Piece]:
     for part, name, content in sources:
         if isinstance(content, bytes):
             yield Piece(part, name, False, content)

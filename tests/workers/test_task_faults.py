@@ -8,7 +8,7 @@ import pytest
 from harness import lines, until
 
 from farm import host
-from farm.workers.loop import Loop
+from workers.loop import Loop
 
 DIG = "import os\nfor _ in range({}): os.mkdir('a'); os.chdir('a')\nopen('f', 'w').close()"
 # Root is stopped by no permission, unless it gives up that right.

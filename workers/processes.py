@@ -13,23 +13,31 @@ import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from farm.host import remove_tree
 
+if TYPE_CHECKING:
+    import psutil
+
 PR_SET_CHILD_SUBREAPER = 36
-Ending = Callable[[int, resource.struct_rusage], None]  # exit code, or minus the signal
+OnExit = Callable[[int, resource.struct_rusage], None]  # exit code, or minus the signal
 # A child starts with the default action for each, whichever Python or the pilot ignores.
 _SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
-class Family:
-    def __init__(self, size: int, scratch: str) -> None:
+class _Child(NamedTuple):
+    cell: int  # its place in the table that the keeper shares
+    ended: OnExit
+
+
+class ChildProcesses:
+    def __init__(self, capacity: int, scratch: str) -> None:
         """Fork the keeper, so call this before any thread exists."""
         self._scratch = scratch
-        self._groups = memoryview(mmap.mmap(-1, 4 * size)).cast("i")
-        self._free = list(range(size))
-        self._children: dict[int, tuple[int, Ending]] = {}
+        self._groups = memoryview(mmap.mmap(-1, 4 * capacity)).cast("i")
+        self._free_cells = list(range(capacity))
+        self._children: dict[int, _Child] = {}
         self._to_keeper, to_worker = socket.socketpair()
         self._keeper = os.fork()
         if not self._keeper:
@@ -46,7 +54,7 @@ class Family:
         env: Mapping[bytes, bytes],
         cwd: str,
         descriptors: Sequence[int],
-        ended: Ending,
+        ended: OnExit,
     ) -> int:
         """Start a child with `descriptors` as its 0, 1, 2 and so on."""
         os.chdir(cwd)  # posix_spawn has no way to; the worker itself uses absolute paths only
@@ -54,11 +62,11 @@ class Family:
         pid = os.posix_spawn(
             program, list(argv), env, file_actions=moves, setpgroup=0, setsigdef=_SIGNALS
         )
-        cell = self._free.pop()
-        self._groups[cell], self._children[pid] = pid, (cell, ended)
+        cell = self._free_cells.pop()
+        self._groups[cell], self._children[pid] = pid, _Child(cell, ended)
         return pid
 
-    def may_have_strays(self) -> bool:
+    def may_have_orphans(self) -> bool:
         """Whether anything that an ended child started might still be alive."""
         try:  # orphans are adopted by the first thread
             with open(f"/proc/self/task/{os.getpid()}/children", "rb", 0) as file:
@@ -81,7 +89,7 @@ class Family:
                 signal_group(pid, signal.SIGKILL)
                 cell, ended = self._children.pop(pid)
                 self._groups[cell] = 0
-                self._free.append(cell)
+                self._free_cells.append(cell)
                 ended(os.waitstatus_to_exitcode(status), usage)
 
     def close(self) -> None:
@@ -96,7 +104,8 @@ class Family:
         with suppress(ChildProcessError):
             while True:
                 if not os.waitpid(-1, os.WNOHANG)[0]:
-                    signal_all(tree(os.getpid())[1:], signal.SIGKILL)
+                    _, *orphans = process_tree(os.getpid())
+                    signal_all(orphans, signal.SIGKILL)
                     os.wait()
         remove_tree(self._scratch)
 
@@ -111,7 +120,7 @@ class Family:
                 to_worker.send(b".")
                 to_worker.recv(1)
             for pid in filter(None, self._groups):
-                processes = tree(pid)
+                processes = process_tree(pid)
                 signal_group(pid, signal.SIGKILL)
                 signal_all(processes, signal.SIGKILL)
             remove_tree(self._scratch)
@@ -119,8 +128,8 @@ class Family:
             os._exit(0)
 
 
-def tree(pid: int) -> list[Any]:
-    """A process and its descendants, as psutil's objects."""
+def process_tree(pid: int) -> "list[psutil.Process]":
+    """List a process and its descendants."""
     import psutil
 
     try:
@@ -130,25 +139,24 @@ def tree(pid: int) -> list[Any]:
         return []
 
 
-def resident_bytes(processes: list[Any], limit: int) -> int:
-    """Their memory. Past `limit` it is measured the slow way, which counts shared pages once."""
+def resident_bytes(processes: "list[psutil.Process]", limit: int) -> int:
+    """Add up their memory. Past `limit` it is measured the slow way, counting shared pages once."""
     import psutil
 
-    total = 0
-    for measure in (
-        lambda process: process.memory_info().rss,
-        lambda process: getattr(full := process.memory_full_info(), "pss", full.uss),
-    ):
-        total = 0
-        for process in processes:
-            with suppress(psutil.Error):
-                total += measure(process)  # type: ignore[no-untyped-call]
-        if total <= limit:
-            break
-    return total
+    resident = proportional = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            resident += process.memory_info().rss
+    if resident <= limit:
+        return resident
+    for process in processes:
+        with suppress(psutil.Error):
+            memory = process.memory_full_info()
+            proportional += getattr(memory, "pss", memory.uss)
+    return proportional
 
 
-def signal_all(processes: list[Any], number: int) -> None:
+def signal_all(processes: "list[psutil.Process]", number: int) -> None:
     import psutil
 
     for process in processes:

@@ -7,9 +7,9 @@ standard library and cloudpickle. Its descriptors are:
 4  permits: each call of a request but the first must read one, so the worker can take back
    exactly those that have not started by reading the rest
 5  the spool: a record is appended as each call ends, so that a crash costs that call alone
-6, 7  the far ends of its stdout and stderr. Those are pipes, since `> /dev/stderr` would truncate a
-   file. Whoever holds the spool's lock empties them into files: the worker during a call, and this
-   process at its end
+6, 7  the read ends of its stdout and stderr. Those are pipes, since `> /dev/stderr` would truncate
+   a file. Whoever holds the spool's lock empties them into files: the worker during a call, and
+   this process at its end
 """
 
 import ctypes
@@ -28,7 +28,7 @@ from functools import lru_cache
 from typing import Any, BinaryIO
 
 SOCKET, PERMITS, SPOOL = 3, 4, 5
-OUTLETS, STREAMS = (6, 7), ("out", "err")
+READ_ENDS, STREAMS = (6, 7), ("out", "err")
 RETURNED, RAISED, REFUSED = range(3)  # what became of a call; REFUSED may be the worker's fault
 STATE = "initializer", "path"  # names of the blobs that a process is set up by
 _IMMUTABLE = (int, float, str, bytes, bool, type(None), types.FunctionType, type)
@@ -39,15 +39,15 @@ def frame(value: Any) -> bytes:
     return len(data).to_bytes(8, "little") + data
 
 
-def drain(outlet: int, file: BinaryIO) -> bool:
+def drain(read_end: int, file: BinaryIO) -> bool:
     """Move all that a pipe holds to a file. False if nothing can write to it any more."""
     try:
-        return bool(file.write(os.read(outlet, 1 << 20)))
+        return bool(file.write(os.read(read_end, 1 << 20)))
     except BlockingIOError:
         return True
 
 
-class Slot:
+class CallServer:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
         self.overlay: dict[str, Any] | None = None  # the globals that the initializer left
@@ -57,8 +57,8 @@ class Slot:
         self.files = [open(f"{settings['files']}.{ending}", "a+b") for ending in STREAMS]
         self.flush_c_streams = ctypes.CDLL(None).fflush
         self.printed = select.poll()
-        for outlet in OUTLETS:
-            self.printed.register(outlet, select.POLLIN)
+        for read_end in READ_ENDS:
+            self.printed.register(read_end, select.POLLIN)
         shared = sys.modules["_farm_shared"] = types.ModuleType("_farm_shared")
         shared.__getattr__ = lru_cache(32)(self._load_shared)  # type: ignore[method-assign]
         sys.path[:0] = ["", *settings["path"]]
@@ -93,8 +93,8 @@ class Slot:
             self.flush_c_streams(None)
             fcntl.flock(SPOOL, fcntl.LOCK_EX)
             if self.printed.poll(0):
-                for outlet, file in zip(OUTLETS, self.files, strict=True):
-                    drain(outlet, file)
+                for read_end, file in zip(READ_ENDS, self.files, strict=True):
+                    drain(read_end, file)
                     file.flush()
             out = self._take(out_file) if os.lseek(out_file, 0, end) else b""
             err = self._take(err_file) if os.lseek(err_file, 0, end) else b""
@@ -144,7 +144,7 @@ class Slot:
     def _initialize(self) -> dict[str, Any]:
         """Functions that travel by value get globals of their own, so pass on the initializer's."""
         state = self.settings["state"]
-        if "path" in state and self.settings["sees"]:
+        if "path" in state and self.settings["sees_submit_directory"]:
             sys.path[1:1] = self._load(state["path"])[0]
         if "initializer" not in state:
             return {}
@@ -192,8 +192,8 @@ class Slot:
         for form in error, (type(error), error.args, vars(error)):  # if its __init__ differs
             try:
                 forms.append(_dumps(form))
-            except Exception as trouble:
-                text += f"\nThe exception cannot be pickled: {trouble}"
+            except Exception as refusal:
+                text += f"\nThe exception cannot be pickled: {refusal}"
                 break
         return reason, pickle.dumps((text, forms), 4)
 
@@ -224,7 +224,7 @@ def _dumps(value: Any) -> bytes:
 
 
 def _contents(value: Any) -> object:
-    """Something that differs after a change in place."""
+    """Return a fingerprint that differs after a change in place."""
     try:
         return isinstance(value, _IMMUTABLE) or hash(_dumps(value))
     except Exception:
@@ -256,16 +256,16 @@ def _import_cloudpickle() -> None:
 def main() -> None:
     if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
         del sys.path[0]
-    for descriptor in SOCKET, PERMITS, SPOOL, *OUTLETS:
+    for descriptor in SOCKET, PERMITS, SPOOL, *READ_ENDS:
         os.set_inheritable(descriptor, False)
     with open(SOCKET, "rb") as socket:
-        slot = None
+        server = None
         while size := int.from_bytes(socket.read(8), "little"):
             request = marshal.loads(socket.read(size))
-            if slot is None:
-                slot = Slot(request | {"pid": os.getpid()})
+            if server is None:
+                server = CallServer(request | {"pid": os.getpid()})
             else:
-                slot.serve(*request)
+                server.serve(*request)
                 os.write(SOCKET, b".")
 
 
