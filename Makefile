@@ -22,6 +22,7 @@ lint: .venv/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict farm workers benchmarks examples
+	$(BIN)/lint-imports --no-cache
 
 faults: $(BIN)/farm
 	$(BIN)/python -m benchmarks.simulator.faults 20000

@@ -67,7 +67,7 @@ def pilots(trial: Trial) -> Sample:
     with trial.start(command(trial)) as master:
         while not master.poll():  # HTCondor's event log is removed when the run ends
             with suppress(OSError):
-                events = (trial.directory / RUN / "pilots" / "events").read_text()
+                events = (trial.directory / RUN / "pilots/htcondor/events").read_text()
                 submitted = max(submitted, events.count("Job submitted from host"))
         sample = ended(trial, master.wait())
     require(submitted or trial.settings.backend != "htcondor", "the pilots' event log was not seen")

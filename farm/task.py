@@ -50,6 +50,11 @@ class Task(Struct, forbid_unknown_fields=True, omit_defaults=True, repr_omit_def
     literal: bool = False
     replace: bool = False
 
+    @property
+    def is_sandboxed(self) -> bool:
+        """Even on a worker that sees the submit directory."""
+        return bool(self.sandbox) or self.inputs is not None or self.outputs is not None
+
 
 class Limits(Struct, forbid_unknown_fields=True):
     """A line that caps how many tasks of each named stage run at once."""

@@ -39,3 +39,14 @@ def farm(tmp_path, monkeypatch):
     farm = Farm(directory, scratch)
     yield farm
     farm.finish()
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """A run in this process, whose submit directory is the current one."""
+    from in_process import Run
+
+    monkeypatch.chdir(tmp_path)
+    run = Run(tmp_path)
+    yield run
+    run.db.close()

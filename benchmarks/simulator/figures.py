@@ -19,20 +19,21 @@ class Run(NamedTuple):
     of_ideal: float  # its efficiency, over that of one task at a time for free
     bundles: int
     median_bundle_seconds: float
-    master_seconds: float
+    core_seconds: float
 
 
 def simulate(array: Array, workers: int, slots: int = 1, seed: int = 0) -> Run:
     world = World([array], Random(seed))
-    master = SimulatedMaster(world)
-    master.start()
     speeds = [world.random.uniform(0.6, 1.4) for _ in range(workers)]
-    pool = [SimulatedWorker(master, f"w{n}", Room(slots, 0, 0), s) for n, s in enumerate(speeds)]
-    world.run(lambda: master.finished, limit=1e7)
+    with SimulatedMaster(world) as master:
+        master.start()
+        room = Room(slots, 0, 0)
+        pool = [SimulatedWorker(master, f"w{n}", room, speed) for n, speed in enumerate(speeds)]
+        world.run(lambda: master.finished, limit=1e7)
     efficiency = sum(worker.busy_seconds for worker in pool) / world.now
     lengths = [seconds / slots for worker in pool for seconds in worker.loan_seconds.values()]
     ideal = _free_efficiency(array, speeds * slots)
-    return Run(efficiency / ideal, master.bundles, median(lengths), master.busy_seconds)
+    return Run(efficiency / ideal, master.bundles, median(lengths), master.core_seconds)
 
 
 def _free_efficiency(array: Array, speeds: list[float]) -> float:

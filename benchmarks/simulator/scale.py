@@ -15,7 +15,7 @@ def measure() -> list[dict[str, Any]]:
     try:
         for slots, tasks in (1000, 100_000), (100_000, 10_000_000):
             run = simulate(Array(tasks, (8, 12)), slots // SLOTS_A_WORKER, SLOTS_A_WORKER)
-            costs[f"{tasks:,} tasks on {slots:,} slots"] = run.master_seconds / tasks * 1e6
+            costs[f"{tasks:,} tasks on {slots:,} slots"] = run.core_seconds / tasks * 1e6
     finally:
         gc.enable()
     small, large = costs.values()

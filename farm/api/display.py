@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..store.directory import RunDirectory
-from ..store.rows import Row, member_id
+from ..store.rows import Causes, Row
 
 TAIL_LINES = 8
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -45,19 +45,17 @@ def reasons(found: Iterable[Mapping[str, Any]]) -> Iterator[str]:
         yield f"{'':>9} {reason['remedy']}"
 
 
-def failures(run: RunDirectory, why: Mapping[str, Any]) -> Iterator[str]:
-    for count, fields in why["failures"]:
-        row = Row(*fields)
-        name = plain(member_id(row.line_id, row.members, row.task))
+def failures(run: RunDirectory, causes: Causes) -> Iterator[str]:
+    for count, row in causes.commonest:
+        name = plain(row.id)
         who = f"Task {name}" if count == 1 else f"{count:,} tasks, such as {name},"
-        yield (
-            f"{who} {'was' if count == 1 else 'were'} skipped: {plain(row.reason)}"
-            if (row.state == "skipped")
-            else f"{who} failed: {plain(row.reason)}"
-        )
+        if row.state == "skipped":
+            yield f"{who} {'was' if count == 1 else 'were'} skipped: {plain(row.reason)}"
+        else:
+            yield f"{who} failed: {plain(row.reason)}"
         yield from stderr_tail(run, row)
-    if why["other_failures"]:
-        yield f"{why['other_failures']:,} more failed in other ways: see `farm results --failed`."
+    if causes.other_tasks:
+        yield f"{causes.other_tasks:,} more failed in other ways: see `farm results --failed`."
 
 
 def stderr_tail(run: RunDirectory, row: Row) -> Iterator[str]:

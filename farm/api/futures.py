@@ -1,107 +1,189 @@
-"""Where results meet their callers: a future for one, and an iterator for many."""
+"""Where results meet their callers: a future for one, and a collector for many.
 
+Each is a `Subscriber`, and is told in the service's thread for deliveries.
+"""
+
+import logging
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import suppress
+from math import inf
 from typing import Any, TypeVar
 
-from ..server.functions import Ending
-from ..server.loop import Server
-from ..store.rows import as_text
+from msgspec import Struct
+
+from ..core.events import Reach
+from ..requests import Cancel, IsLent, RunEnded
+from ..service.service import Service
+from ..store.rows import Row, text_of
 from ..task import Result
+from ..threads import WAKE_SECONDS, Lane, taking_signals
 from .pickling import outcome
 
 T = TypeVar("T")
 
 
 class FarmFuture(Future[T]):
-    """Counts as running once it is lent. A call's has `stdout`, `stderr` and `altered`.
+    """Counts as running once it is lent. Underneath it stays pending until it ends, since a lent
+    task may yet be taken back."""
 
-    Underneath it stays pending until it ends, since a lent task may yet be taken back.
-    """
-
-    stdout = stderr = ""
-    altered = False
     task = 0
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, service: Service, callbacks: Lane) -> None:
         super().__init__()
-        self._server = server
+        self._service, self._callbacks = service, callbacks
+
+    def result(self, timeout: float | None = None) -> T:
+        self._require_master()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._require_master()
+        return super().exception(timeout)
 
     def running(self) -> bool:
-        with self._server.lock:
-            return self._server.has_lent(self.task) and not self.done()
+        with suppress(RunEnded):
+            return not self.done() and self._service.ask(IsLent(self.task)) and not self.done()
+        return False
 
     def cancel(self) -> bool:
-        server = self._server
-        with server.lock:
-            if self.done() or server.closed or not server.is_waiting(self.task):
-                return self.cancelled()
-            server.cancel([self.task], kill=False)
-        self.abandon(None)
-        return True
+        request = Cancel(Reach.WAITING, tasks=[range(self.task, self.task + 1)])
+        with suppress(RunEnded):
+            if not self.done() and self._service.ask(request):
+                self.abandon(None)
+        return self.cancelled()
 
-    def ended(self, endings: list[tuple[int, Ending]]) -> None:
-        ending = endings[0][1]
-        if ending.state == "cancelled":
-            return self.abandon(None)
-        if ending.stdout or ending.stderr:
-            self.stdout, cut_out = as_text(ending.stdout)
-            self.stderr, cut_err = as_text(ending.stderr)
+    def ended(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            if row.state == "cancelled":
+                self.abandon(None)
+            else:
+                self._resolve(row)
+
+    def abandon(self, error: BaseException | None) -> None:
+        """It will never end: it is cancelled, or the run failed with `error`."""
+        with suppress(InvalidStateError):
+            if error:
+                self.set_exception(error)
+                return
+            with self._condition:
+                if not self.done() and super().cancel():
+                    self.set_running_or_notify_cancel()  # which is what `wait` waits for
+
+    def _resolve(self, row: Row) -> None:
+        raise NotImplementedError
+
+    def _require_master(self) -> None:
+        if self._service.is_inherited and self._state == "PENDING":
+            self._service.require_own_process()
+
+    def _invoke_callbacks(self) -> None:
+        """In a lane of their own, so that none can hold up or end the delivery of results."""
+        if self._done_callbacks:  # type: ignore[attr-defined]
+            self._callbacks.run(self._call_back)
+
+    def _call_back(self) -> None:
+        with taking_signals():
+            for callback in self._done_callbacks:  # type: ignore[attr-defined]
+                try:
+                    callback(self)
+                except BaseException:
+                    log = logging.getLogger("concurrent.futures")
+                    log.exception("exception calling callback for %r", self)
+
+
+class TaskFuture(FarmFuture[Result]):
+    def _resolve(self, row: Row) -> None:
+        self.set_result(row.result(self._service.run))
+
+
+class CallFuture(FarmFuture[T]):
+    stdout = stderr = ""
+    altered = False
+
+    def _resolve(self, row: Row) -> None:
+        if row.stdout or row.stderr:
+            self.stdout, cut_out = text_of(self._service.run, row.stdout)
+            self.stderr, cut_err = text_of(self._service.run, row.stderr)
             self.altered = cut_out or cut_err
-        value, error = outcome(ending)
+        value, error = outcome(row.reason, row.value)
         if error is None:
             self.set_result(value)
         else:
             self.set_exception(error)
 
-    def take(self, task: int, result: Any) -> None:
-        if result.state == "cancelled":
-            self.abandon(None)
-        else:
-            self.set_result(result)
 
-    def abandon(self, error: BaseException | None) -> None:
-        """It will never end: it is cancelled, or the run failed with `error`."""
-        try:
-            if error:
-                self.set_exception(error)
-            elif super().cancel():
-                with self._condition:
-                    if self._state == "CANCELLED":
-                        self.set_running_or_notify_cancel()  # which is what `wait` waits for
-        except InvalidStateError:
-            pass
-
-
-class Collector:
+class _Collector:
     """Gathers what ends, for one consumer."""
 
-    def __init__(self) -> None:
-        self.endings: dict[int, Ending] = {}  # of calls, by their place
-        self.results: deque[Result] = deque()
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
-
-    def ended(self, endings: list[tuple[int, Ending]]) -> None:
-        with self._changed:
-            self.endings.update(endings)
-            self._changed.notify()
-
-    def take(self, task: int, result: Result) -> None:
-        with self._changed:
-            self.results.append(result)
-            self._changed.notify()
 
     def abandon(self, error: BaseException | None) -> None:
         with self._changed:
             self._failure = error or CancelledError()
             self._changed.notify()
 
-    def wait(self, until: Callable[[], object], seconds: float | None = None) -> bool:
+    def _wait(self, until: Callable[[], object], deadline: float = inf) -> bool:
+        self._service.require_own_process()
         with self._changed:
-            self._changed.wait_for(lambda: until() or self._failure, seconds)
-            if not until() and self._failure:
-                raise self._failure
-            return bool(until())
+            while not until():
+                if self._failure:
+                    raise self._failure
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self._changed.wait(min(left, WAKE_SECONDS))
+        return True
+
+
+class Ending(Struct, gc=False):
+    """As much of a call's row as `map` needs."""
+
+    state: str
+    reason: str | None
+    value: Any
+
+
+class CallCollector(_Collector):
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        self._endings: dict[int, Ending] = {}  # by task
+
+    def ended(self, rows: Iterable[Row]) -> None:
+        endings = {row.task: Ending(row.state, row.reason, row.value) for row in rows}
+        with self._changed:
+            self._endings.update(endings)
+            self._changed.notify()
+
+    def take(self, task: int, deadline: float) -> Ending | None:
+        """None if it has not ended by then."""
+        if task in self._endings or self._wait(lambda: task in self._endings, deadline):
+            return self._endings.pop(task)
+        return None
+
+
+class ResultCollector(_Collector):
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        self._batches: deque[Iterable[Result]] = deque()
+
+    def ended(self, rows: Iterable[Row]) -> None:
+        run = self._service.run
+        results: Iterable[Result] = (row.result(run) for row in rows)
+        if isinstance(rows, list):  # their output may be in a run directory that is about to go
+            results = list(results)
+        with self._changed:
+            self._batches.append(results)
+            self._changed.notify()
+
+    def take(self, wait: bool) -> Iterator[Result]:
+        """Those that have come; with `wait`, at least one."""
+        if wait:
+            self._wait(lambda: self._batches)
+        for _ in range(len(self._batches)):
+            yield from self._batches.popleft()

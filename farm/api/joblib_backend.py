@@ -2,18 +2,25 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 import joblib
 
-from .master import Master
+
+class Submitter(Protocol):
+    """As much of a `Master` as joblib needs."""
+
+    @property
+    def slots(self) -> int: ...
+
+    def submit(self, fn: Callable[[], Any], /) -> Future[Any]: ...
 
 
 class FarmBackend(joblib.ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = True
     default_n_jobs = -1
 
-    def __init__(self, master: Master) -> None:
+    def __init__(self, master: Submitter) -> None:
         super().__init__(nesting_level=0)
         self._master = master
         self._futures: set[Future[Any]] = set()
@@ -41,5 +48,5 @@ class FarmBackend(joblib.ParallelBackendBase):  # type: ignore[misc]
         return joblib.parallel.SequentialBackend(nesting_level=1), None  # a job has one slot
 
 
-def configure(master: Master) -> Any:
+def configure(master: Submitter) -> Any:
     return joblib.parallel_config(backend=FarmBackend(master), n_jobs=-1)

@@ -1,37 +1,53 @@
-"""`Master`: a farm as a `concurrent.futures.Executor`. The command line is built on it too."""
+"""`Master`: a farm as a `concurrent.futures.Executor`."""
 
 import atexit
 import os
-import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from concurrent.futures import TimeoutError as FutureTimeout
 from contextlib import contextmanager, suppress
-from functools import cached_property
-from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from itertools import islice
+from math import inf
+from pickle import PicklingError
+from typing import Any, Literal, TypeVar
 
-from ..core.records import STRIDE
+from ..core.events import Reach
+from ..loading.checks import typed
 from ..pilots.backend import Backend
 from ..pilots.backends.local import Local
-from ..server.checks import typed
-from ..server.functions import Ending
-from ..server.intake import Batch
-from ..server.loop import Server, Settings
+from ..requests import (
+    Add,
+    AddCalls,
+    Added,
+    AddFunction,
+    Call,
+    Cancel,
+    Progress,
+    RunEnded,
+    Set,
+    Status,
+    Stop,
+    Subscriber,
+)
+from ..service.service import Service, Settings
+from ..software.modules import OwnModules
 from ..store.directory import RunDirectory
 from ..task import InputError, Line, Result, Task, parse_seconds
-
-if TYPE_CHECKING:
-    from .futures import Collector
-    from .pickling import Packer, Shared
+from ..threads import Lane
+from .futures import CallCollector, CallFuture, ResultCollector, TaskFuture
+from .pickling import Packer, Shared, outcome
+from .progress import ProgressDisplay, say
 
 T = TypeVar("T")
 # `run` reads this far ahead of its results: enough for whole bundles on every slot.
 AHEAD_TASKS, AHEAD_A_SLOT = 5000, 150
 _CHUNK = 1000
+# A callback that takes longer than this no longer holds up those of other futures.
+CALLBACK_SECONDS, MOST_CALLBACK_THREADS = 0.05, 1000
 
 
 class Master(Executor):
@@ -55,61 +71,40 @@ class Master(Executor):
         initializer: Callable[..., object] | None = None,
         initargs: Sequence[Any] = (),
     ) -> None:
-        supplier = None if backend == "none" else backend or Local()
-        if not isinstance(supplier, Backend | None):
-            raise TypeError(f"backend must be a Backend, such as Local(slots=8), not {backend!r}")
-        if supplier:
-            supplier.check()
-        listen = listen or ("*" if supplier and not supplier.is_local else "127.0.0.1")
+        self._backends = _checked(backend)
         if any(limit < 1 for limit in (limits or {}).values()):
             raise InputError(f"each limit must be at least 1, not as in {limits}")
         times = parse_seconds(bundle_time), parse_seconds(worker_timeout)
-        self._initializer = initializer, initargs
-        self._local, self._path = bool(supplier and supplier.is_local), list(sys.path)
-        if initializer:
-            self._packer  # noqa: B018 - so that one which cannot be pickled fails here
-        self._temporary = run_dir is None
-        if run_dir is None:
-            import tempfile
-
-            run_dir = tempfile.mkdtemp(prefix="farm-", suffix=".farm")
-        self.run_dir = os.fspath(run_dir)
-        self._progress: Any = None
-        self._pid = os.getpid()
-        run = RunDirectory(self.run_dir)
-        self._is_new = not run.exists
-        try:
-            self._server = Server(
-                run, supplier, Settings(*times, listen, advertise, fresh, self._note)
-            )
-        except BaseException:
-            if self._temporary:
-                shutil.rmtree(run.path, ignore_errors=True)
-            raise
-        self._server.on_close.append(self._closed)
-        for stage, limit in (limits or {}).items():
-            self._server.scheduler.work.set_limit(stage, limit)
-        if progress:
-            from .progress import Progress
-
-            self._progress = Progress(self._server)
-        self._begin()
+        are_local = bool(self._backends) and all(each.is_local for each in self._backends)
+        self._packer = Packer(initializer, initargs, OwnModules(are_local, list(sys.path)))
+        self._lock = threading.RLock()  # so that calls are numbered and sent in one order
+        self._next_calls: dict[str, range] = {}  # by function: from its first task up to its next
+        self._is_shut = False
+        self._callbacks = Lane("callbacks", print, MOST_CALLBACK_THREADS, CALLBACK_SECONDS)
+        self._display = ProgressDisplay() if progress else None
+        settings = Settings(*times, listen, advertise, fresh, is_temporary=run_dir is None)
+        self.run_dir = os.fspath(run_dir or tempfile.mkdtemp(prefix="farm-", suffix=".farm"))
+        note = self._display.note if self._display else say
+        self._service = Service(
+            RunDirectory(self.run_dir), self._backends, settings, note, self._closed
+        )
+        atexit.register(self._at_exit)
+        if limits:
+            self._service.tell(Set(dict(limits)))
+        if self._display:
+            self._display.start(self._service)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Call a function on a worker. What cannot be pickled fails only this future."""
-        server, packer = self._server, self._packer
-        future: Any = self._new_future(server)
+        future: CallFuture[T] = CallFuture(self._service, self._callbacks)
         try:
-            call = packer.call(packer.code(fn), args, kwargs)
+            call = self._packer.call(self._packer.code(fn), args, kwargs)
         except Exception as error:
             self._require_open()
             future.set_exception(_unpicklable(error))
-            return future  # type: ignore[no-any-return]
-        with server.lock:
-            self._require_open()
-            future.task = server.functions.add((call,), future)
-            server.wake()
-        return future  # type: ignore[no-any-return]
+            return future
+        future.task = self._add_calls((call,), future).start
+        return future
 
     def map(
         self,
@@ -119,81 +114,67 @@ class Master(Executor):
         chunksize: int = 1,
     ) -> Iterator[T]:
         """Results in order. `chunksize` is ignored: bundles size themselves."""
-        from .futures import Collector
-
-        deadline = None if timeout is None else time.monotonic() + timeout
-        server, packer, collector = self._server, self._packer, Collector()
+        deadline = inf if timeout is None else time.monotonic() + timeout
+        packer, collector = self._packer, CallCollector(self._service)
         self._require_open()
         try:
             code = packer.code(fn)
         except Exception as error:
             raise _unpicklable(error) from error
-        spans: list[range] = []
-        failures: dict[int, Exception] = {}
-        calls: list[Any] = []
-        total = 0
+        parts: list[range | Exception] = []  # in order: tasks, or what could not be pickled
+        calls: list[Call] = []
 
         def hand_over() -> None:
-            with server.lock:
-                self._require_open()
-                if calls:
-                    first = server.functions.add(calls, collector, total - len(calls))
-                    spans.append(range(first, first + len(calls)))
-                    calls.clear()
-                    server.wake()
+            if calls:
+                parts.append(self._add_calls(calls.copy(), collector))
+                calls.clear()
 
         for args in zip(*iterables, strict=False):
             try:
                 calls.append(packer.call(code, args, {}))
             except Exception as error:
                 hand_over()
-                failures[total] = _unpicklable(error)
-            total += 1
+                parts.append(_unpicklable(error))
             if len(calls) == _CHUNK:
                 hand_over()
         hand_over()
-        return self._in_order(collector, total, failures, spans, deadline)
+        return self._in_order(collector, parts, deadline)
 
     def submit_task(self, task: Task) -> Future[Result]:
         """Run one task. A failure is a `Result` too; a task that is wrong raises `InputError`."""
         if (task := typed(task)).count is not None:
             raise InputError("an array has many results. Pass it to run([...])")
-        future = self._new_future(self._server)
-        with self._server.lock:
-            future.task = self._add([task], future).tasks[0].start
-        return future  # type: ignore[no-any-return]
+        future = TaskFuture(self._service, self._callbacks)
+        future.task = self._add_tasks([task], future).tasks[0].start
+        return future
 
     def run(self, tasks: Iterable[Task]) -> Iterator[Result]:
         """Results as they end. A list is checked whole; a generator is read as there is room."""
-        from .futures import Collector
-
-        collector, whole = Collector(), isinstance(tasks, Sequence)
+        collector, whole = ResultCollector(self._service), isinstance(tasks, Sequence)
         source = iter([tasks] if isinstance(tasks, Task) else tasks)
         chunks = iter([list(source)]) if whole else _chunks(source)
-        return self._as_they_end(
-            collector, chunks, self._add(map(typed, next(chunks, [])), collector).total
-        )
+        first = self._add_tasks(map(typed, next(chunks, [])), collector)
+        return self._as_they_end(collector, chunks, first.total)
 
-    def share(self, value: Any) -> "Shared":
+    def share(self, value: Any) -> Shared:
         """A handle to pass as an argument in place of `value`, which each worker is sent once."""
-        from .pickling import Shared
-
         return Shared(value)
 
     def status(self) -> dict[str, Any]:
         """What `farm status --json` prints."""
-        server = self._server
-        with server.lock:
-            return server.admin.summary["status"] if server.closed else server.admin.ask("status")  # type: ignore[no-any-return]
+        try:
+            return self._service.ask(Status())
+        except RunEnded:
+            assert self._service.summary
+            return self._service.summary.status
 
     @property
     def slots(self) -> int:
         """How many slots there are, or may come."""
-        backend = self._server.backend
-        return max(
-            backend.workers * (backend.slots or 1) if backend else 1,
-            self._server.scheduler.pool.cpus,
-        )
+        planned = sum(backend.workers * (backend.slots or 1) for backend in self._backends)
+        with suppress(RunEnded):
+            return int(max(1, planned, self._service.ask(Progress())["slots"]))
+        return max(1, planned)
 
     @contextmanager
     def joblib(self) -> Iterator[None]:
@@ -204,151 +185,124 @@ class Master(Executor):
             yield
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        server = self._server
-        with server.lock:
-            server.closing = True
-            if cancel_futures and not server.closed:
-                server.cancel(server.awaited_tasks(), kill=False)
-            server.wake()
+        self._service.require_own_process()
+        with self._lock:
+            self._is_shut = True
+        if cancel_futures:
+            with suppress(RunEnded):
+                self._service.ask(Cancel(Reach.UNSTARTED, awaited=True))
+        self._service.tell(Stop(when_done=True))
         if wait:
             try:
-                self._join()
+                self._service.wait()
+                self._callbacks.join()
             except BaseException:
                 self.stop()
                 raise
 
     def stop(self) -> None:
         """End the run now. What is running is ended, and what has finished is kept."""
-        self._server.interrupted = self._server.closing = True
-        with self._server.lock:
-            self._server.wake()
-        self._join()
+        self._is_shut = True
+        self._service.tell(Stop())
+        self._service.wait()
+        self._callbacks.join(seconds=1)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._service.is_inherited:  # the run is the parent's, and goes on
+            return
         if kind is None:
             self.shutdown()
         else:
             self.stop()
 
-    def _begin(self) -> None:
-        atexit.register(self._at_exit)
-        self._server.thread.start()
-        if self._progress:
-            self._progress.start()
-
-    def _join(self) -> None:
-        if threading.current_thread() is not self._server.thread:
-            self._server.finished.wait()
-            self._server.thread.join()
-
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            self.__exit__(getattr(sys, "last_type", None), None, None)
+        self.__exit__(getattr(sys, "last_type", None), None, None)
 
     def _closed(self) -> None:
-        server = self._server
-        if self._progress:
-            self._progress.stop()
+        self._callbacks.close(finish=True)
+        if self._display:
+            self._display.stop()
         atexit.unregister(self._at_exit)
-        if self._temporary:
-            with suppress(OSError):
-                server.run.remove()
-        callers = (call[2] for call in server.functions.calls.values())
-        waiters: set[Any] = {*callers, *server.recorder.sinks.values(), *server.recorder.unsaved}
-        for waiter in waiters:
-            waiter.abandon(server.error)
-
-    def _note(self, text: str) -> None:
-        if self._progress:
-            self._progress.note(text)
-        else:
-            print(text, file=sys.stderr, flush=True)
 
     def _require_open(self) -> None:
-        server = self._server
-        if server.error:
-            raise server.error
-        if server.closing or server.interrupted or server.closed:
+        service = self._service
+        service.require_own_process()
+        if error := service.error:
+            raise error
+        if self._is_shut or service.is_ending:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    @cached_property
-    def _packer(self) -> "Packer":
-        from ..software.modules import OwnModules
-        from .pickling import Packer  # a task file has no use for cloudpickle
+    def _add(self, request: Add | AddFunction) -> Added:
+        self._require_open()
+        try:
+            return self._service.ask(request)
+        except (InputError, RunEnded):
+            self._require_open()  # it may have been refused because the run is ending
+            raise
 
-        return Packer(*self._initializer, OwnModules(self._local, self._path))
-
-    @cached_property
-    def _new_future(self) -> Any:
-        from .futures import FarmFuture
-
-        return FarmFuture
-
-    def _add(self, tasks: Iterable[Task], sink: Any) -> Batch:
-        server = self._server
+    def _add_tasks(self, tasks: Iterable[Task], subscriber: Subscriber) -> Added:
         lines = [Line(f"task {task.id or task.call or task.cmd!r:.80}", 0, task) for task in tasks]
-        with server.lock:
-            self._require_open()
-            batch = server.add(lines, awaited=True)
-            server.recorder.sinks.update((span.start // STRIDE, sink) for span in batch.tasks)
-            if batch.reused:
-                server.recorder.announce(list(chain.from_iterable(batch.tasks)))
-        return batch
+        return self._add(Add(lines, subscriber))
+
+    def _add_calls(self, calls: Sequence[Call], subscriber: Subscriber) -> range:
+        """Of one function. Returns their tasks."""
+        name = calls[0].code.name
+        self._require_open()  # first without the lock, which a forked child may find held
+        with self._lock:
+            if self._is_shut:
+                self._require_open()
+            if (line := self._next_calls.get(name)) is None:
+                line = self._add(AddFunction(name)).tasks[0]
+            self._next_calls[name] = range(line.start, line.stop + len(calls))
+            self._service.tell(AddCalls(line.start, line.stop, calls, subscriber))
+        return range(line.stop, line.stop + len(calls))
 
     def _as_they_end(
-        self, collector: "Collector", chunks: Iterator[list[Task]], owed: int
+        self, collector: ResultCollector, chunks: Iterator[list[Task]], owed: int
     ) -> Iterator[Result]:
-        results, more = collector.results, True
+        more = True
         while owed or more:
-            if (
-                more
-                and owed < max(AHEAD_TASKS, AHEAD_A_SLOT * self.slots)
-                and len(results) < _CHUNK
-            ):
-                chunk = next(chunks, [])
-                more = bool(chunk)
-                owed += self._add(map(typed, chunk), collector).total if chunk else 0
-            else:
-                collector.wait(lambda: results)
-            for _ in range(len(results)):
+            has_room = more and (owed < AHEAD_TASKS or owed < AHEAD_A_SLOT * self.slots)
+            if has_room and (chunk := next(chunks, None)):
+                owed += self._add_tasks(map(typed, chunk), collector).total
+            elif has_room:
+                more = False
+            for result in collector.take(wait=not has_room):
                 owed -= 1
-                yield results.popleft()
+                yield result
 
     def _in_order(
-        self,
-        collector: "Collector",
-        total: int,
-        failures: dict[int, Exception],
-        spans: list[range],
-        deadline: float | None,
+        self, collector: CallCollector, parts: list[range | Exception], deadline: float
     ) -> Iterator[Any]:
-        from .pickling import outcome
-
-        endings, server = collector.endings, self._server
+        unwanted = [part for part in parts if isinstance(part, range)]
         try:
-            for place in range(total):
-                if place in failures:
-                    raise failures[place]
-                if place not in endings:
-                    left = None if deadline is None else max(0, deadline - time.monotonic())
-                    if not collector.wait(lambda: place in endings, left):  # noqa: B023
+            for part in parts:
+                if isinstance(part, Exception):
+                    raise part
+                for task in part:
+                    if (ending := collector.take(task, deadline)) is None:
                         raise FutureTimeout
-                ending: Ending = endings.pop(place)
-                if ending.state == "cancelled":
-                    raise CancelledError
-                value, error = outcome(ending)
-                if error is not None:
-                    raise error
-                yield value
-            spans = []
+                    if ending.state == "cancelled":
+                        raise CancelledError
+                    value, error = outcome(ending.reason, ending.value)
+                    if error is not None:
+                        raise error
+                    yield value
+            unwanted = []
         finally:
-            if spans:
-                # Posted, since a generator may be collected in the middle of the master's own step.
-                server.post(
-                    lambda: server.cancel(
-                        filter(server.functions.calls.__contains__, chain(*spans)), False
-                    )
-                )
+            if unwanted and not self._service.is_inherited:
+                # Only told, since a generator may be collected in any thread, the loop's too.
+                self._service.tell(Cancel(Reach.UNSTARTED, tasks=unwanted))
+
+
+def _checked(backend: Backend | Literal["none"] | None) -> list[Backend]:
+    if backend == "none":
+        return []
+    backend = backend or Local()
+    if not isinstance(backend, Backend):
+        raise TypeError(f"backend must be a Backend, such as Local(slots=8), not {backend!r}")
+    backend.check()
+    return [backend]
 
 
 def _chunks(source: Iterator[Task]) -> Iterator[list[Task]]:
@@ -365,8 +319,6 @@ def _chunks(source: Iterator[Task]) -> Iterator[list[Task]]:
 
 
 def _unpicklable(error: Exception) -> Exception:
-    from pickle import PicklingError
-
     failure = PicklingError(f"the function or an argument cannot be pickled: {error}")
     failure.__cause__ = error
     return failure

@@ -11,15 +11,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import cloudpickle
 
-from ..protocol import BLOB, INLINE_BYTES, Entry, Recipe
-from ..server.functions import Blob, Code, Ending, blob_of
+from ..files.blobs import Blob, blob_of
+from ..files.digests import DIGEST_BYTES
+from ..protocol import BLOB, INLINE_BYTES, MODULES, Entry, Recipe
+from ..requests import Call, Code
 from ..software.modules import OwnModules
-from ..store.contents import DIGEST_BYTES
 
 _PLAIN = frozenset((int, float, str, bytes, bool, complex, type(None)))
 _met = threading.local()  # the shared objects met while pickling
@@ -35,7 +36,7 @@ class Shared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         getattr(_met, "blobs", []).extend(self.blobs)
-        return pkgutil.resolve_name, (f"_farm_shared:blob{self.blobs[0][0].digest.hex()}",)
+        return pkgutil.resolve_name, (f"_farm_shared:blob{self.blobs[0].entry.digest.hex()}",)
 
 
 class RemoteTraceback(Exception):
@@ -69,6 +70,11 @@ class _Unpickler(pickle.Unpickler):
         return lambda kind, state: kind in _sent_classes or found(kind, state)
 
 
+class _Known(NamedTuple):
+    state: list[Any]  # all that its pickle depended on, if that can be told
+    code: Code
+
+
 class Packer:
     def __init__(
         self,
@@ -82,59 +88,69 @@ class Packer:
         if initializer:
             data, shared = _dumps((partial(initializer, *initargs), self._probe()))
             self._common = [blob_of("initializer", data), *shared]
-        self._known: dict[int, tuple[list[Any], Code]] = {}
+        self._of_modules: list[Blob] = []
+        self._known: dict[int, _Known] = {}  # by the function's id
 
     def code(self, function: Callable[..., Any]) -> Code:
         """Pickled anew, unless nothing that would go into the pickle can have changed."""
         state = None if cloudpickle.list_registry_pickle_by_value() else _state(function)
         if self._modules.refresh():
             self._known.clear()
+            self._of_modules = _module_blobs(self._modules)
         known = self._known.get(id(function))
-        if state and known and len(state) == len(known[0]) and all(map(is_, state, known[0])):
-            return known[1]
+        if state and known and len(state) == len(known.state) and all(map(is_, state, known.state)):
+            return known.code
         data, shared = _dumps((function, self._probe()))
         blob = blob_of("function", data)
-        if known and known[1].recipe.function == blob[0].digest:
-            code = known[1]
+        if known and known.code.recipe.function == blob.entry.digest:
+            code = known.code
         else:
-            code = Code(_name(function), Recipe(function=blob[0].digest), {})
-            code = code.plus([blob, *shared, *self._common, *self._modules.blobs])
+            code = Code(_name(function), Recipe(function=blob.entry.digest), {})
+            code = _plus(code, [blob, *shared, *self._common, *self._of_modules])
         if len(self._known) > 32:
             self._known.clear()
-        self._known[id(function)] = state or [], code
+        self._known[id(function)] = _Known(state or [], code)
         return code
 
-    def call(
-        self, code: Code, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Code, bytes | str]:
+    def call(self, code: Code, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         blobs: list[Blob] = []
         if not kwargs and _PLAIN.issuperset(map(type, args)):
             data = pickle.dumps((args, None), 5)
         else:
             data, blobs = _dumps((args, kwargs))
         if len(data) <= INLINE_BYTES:
-            return code.plus(blobs) if blobs else code, data
+            return Call(_plus(code, blobs) if blobs else code, data)
         entry = Entry("arguments", os.urandom(DIGEST_BYTES), len(data), BLOB)
-        return code.plus([*blobs, (entry, data)]), entry.digest.hex()
+        return Call(_plus(code, [*blobs, Blob(entry, data)]), entry.digest.hex())
 
     def _probe(self) -> Any:
         """A function whose globals, once unpickled, are those of the initializer's neighbours."""
         return self._namespace and types.FunctionType((lambda: None).__code__, self._namespace)
 
 
-def outcome(ending: Ending) -> tuple[Any, BaseException | None]:
-    """What the call returned, or else what to raise."""
-    if ending.reason is None:
+def _plus(code: Code, blobs: Sequence[Blob]) -> Code:
+    recipe = code.recipe._replace(files=[*code.recipe.files, *(blob.entry for blob in blobs)])
+    return Code(code.name, recipe, {**code.blobs, **{b.entry.digest: b.data for b in blobs}})
+
+
+def _module_blobs(modules: OwnModules) -> list[Blob]:
+    both = blob_of("path", modules.path_change), blob_of("modules", modules.archive, MODULES)
+    return [blob for blob in both if blob.data]
+
+
+def outcome(reason: str | None, pickled: Any) -> tuple[Any, BaseException | None]:
+    """What a call returned, or else what to raise. `reason` says why it failed, if it did."""
+    if reason is None:
         try:
-            return _loads(ending.value or b""), None
+            return _loads(pickled or b""), None
         except Exception as error:
             failure = pickle.UnpicklingError(f"the result cannot be unpickled here: {error!r}")
             failure.__cause__ = error
             return None, failure
-    text, forms = pickle.loads(ending.value) if ending.value else ("", [])
-    raised: BaseException = CallError(
-        ending.reason + text[text.rfind("\nThe exception cannot") :] * (bool(text) and not forms)
-    )
+    text, forms = pickle.loads(pickled) if pickled else ("", [])
+    if text and not forms:  # the traceback ends by saying why the exception itself did not come
+        reason += text[text.rfind("\nThe exception cannot") :]
+    raised: BaseException = CallError(reason)
     for form in forms[::-1]:
         with suppress(Exception):
             raised = _rebuild(_loads(form), raised)
@@ -158,7 +174,7 @@ def _dumps(value: Any) -> tuple[bytes, list[Blob]]:
     _met.blobs = blobs = list[Blob]()
     try:
         _Pickler(buffer := io.BytesIO(), 5).dump(value)
-        return buffer.getvalue(), list({blob[0]: blob for blob in blobs}.values())
+        return buffer.getvalue(), list({blob.entry: blob for blob in blobs}.values())
     finally:
         del _met.blobs
 

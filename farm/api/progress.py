@@ -3,10 +3,14 @@
 import sys
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from ..server.loop import Server
+from ..requests import Progress, RunEnded, Waiting
+from ..service.service import Service
+from ..threads import start_thread
 from . import display
 
 REFRESH_SECONDS = 0.5
@@ -14,19 +18,23 @@ LINE_SECONDS = 10, 300  # between plain lines: at first, and at most
 STALL_SECONDS = 20  # with nothing ending, before the reasons are shown; then twice as long
 
 
-class Progress:
-    def __init__(self, server: Server) -> None:
-        self._server = server
+def say(text: str) -> None:
+    with suppress(OSError):  # the terminal has gone, and the run need not
+        print(text, file=sys.stderr, flush=True)
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._show, name="farm-progress", daemon=True)
+        self._thread: threading.Thread | None = None
         self._bar: _Terminal | _Notebook | None = None
 
-    def start(self) -> None:
-        self._thread.start()
+    def start(self, service: Service) -> None:
+        self._thread = start_thread("progress", partial(self._show, service), self._failed)
 
     def stop(self) -> None:
         self._stopped.set()
-        if self._thread.is_alive():
+        if self._thread:
             self._thread.join()
 
     def note(self, text: str) -> None:
@@ -35,18 +43,27 @@ class Progress:
                 display.plain(text), markup=False, highlight=False, soft_wrap=True
             )
         else:
-            with suppress(OSError):  # the terminal has gone, and the run need not
-                print(display.plain(text), file=sys.stderr, flush=True)
+            say(display.plain(text))
 
-    def _show(self) -> None:
+    def _failed(self, error: BaseException) -> None:
+        self._bar = None
+        say(f"Progress can no longer be shown, and the run goes on: {error!r}")
+
+    def _show(self, service: Service) -> None:
         style = (
             _Notebook if "ipykernel" in sys.modules else _Terminal if sys.stderr.isatty() else None
         )
+        with suppress(RunEnded):
+            self._follow(service, style)
+        if service.summary and (style is _Notebook or self._bar):
+            (self._bar or _Notebook()).close(service.summary.progress)
+            self._bar = None
+
+    def _follow(self, service: Service, style: "type[_Terminal | _Notebook] | None") -> None:
         began = moved = line_at = time.monotonic()
         done, patience = -1, STALL_SECONDS
         while not self._stopped.wait(REFRESH_SECONDS):
-            with self._server.lock:
-                figures, now = self._server.admin.progress(), time.monotonic()
+            figures, now = service.ask(Progress()), time.monotonic()
             if style:
                 self._bar = self._bar or style()
                 self._bar.update(figures)
@@ -58,14 +75,9 @@ class Progress:
                 done, moved, patience = figures["done"], now, STALL_SECONDS
             elif now - moved > patience:
                 patience *= 2
-                self._explain(now - moved, figures["running"])
-        if style is _Notebook or self._bar:
-            (self._bar or _Notebook()).close(self._server.admin.progress())
-            self._bar = None
+                self._explain(service.ask(Waiting()), now - moved, figures["running"])
 
-    def _explain(self, seconds: float, running: int) -> None:
-        with self._server.lock:
-            found = self._server.admin.reasons(None)
+    def _explain(self, found: Sequence[Mapping[str, Any]], seconds: float, running: int) -> None:
         # Long tasks that hold up others are no news.
         if not running or any(r["reason"] not in ("busy", "after", "limit") for r in found):
             head = f"No task has ended for {display.duration(seconds)}:"
@@ -73,14 +85,13 @@ class Progress:
 
 
 def _line(figures: dict[str, Any], whole: bool = True) -> str:
-    parts = (
-        f"{figures['done']:,}/{figures['total']:,}" + " done" * whole,
-        figures["failed"] and f"{figures['failed']:,} failed",
-        whole
-        and f"{figures['running']:,} running on {display.counted(figures['connected'], 'worker')}",
-        display.pace(figures),
-    )
-    return ", ".join(part for part in parts if part)
+    parts = [f"{figures['done']:,}/{figures['total']:,}" + (" done" if whole else "")]
+    if figures["failed"]:
+        parts.append(f"{figures['failed']:,} failed")
+    if whole:
+        workers = display.counted(figures["connected"], "worker")
+        parts.append(f"{figures['running']:,} running on {workers}")
+    return ", ".join(filter(None, [*parts, display.pace(figures)]))
 
 
 class _Terminal:

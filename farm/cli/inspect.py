@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from ..api import display
+from ..requests import Columns, Status, Waiting
 from ..store.rows import Row
 from ..task import Result
 from ..transport.client import Client
@@ -29,7 +30,7 @@ def status(run: str | None, as_json: bool, watch: bool) -> None:
     """Counts by stage and state, workers, pilots, rate and time left."""
     client = Client(find_run(run))
     if as_json and not watch:
-        print(json.dumps(client.ask("status")))
+        print(json.dumps(client.ask(Status())))
     else:
         from .status import show
 
@@ -56,7 +57,7 @@ def results(run: str | None, style: str, failed: bool, names: tuple[str, ...]) -
             newline="",
             closefd=False,
         ) as out:
-            results_csv(map(msgspec.structs.asdict, found), list(client.ask("columns")), out)
+            results_csv(map(msgspec.structs.asdict, found), list(client.ask(Columns())), out)
     else:
         _write(map(_json_line, found))
 
@@ -96,16 +97,16 @@ def report(run: str | None, path: str | None) -> None:
 
 
 def _why_run(client: Client) -> tuple[dict[str, Any], list[str]]:
-    found = client.ask("why")
-    state, waiting = found["status"], list(found["waiting"])
+    found, waiting = client.failures(), list(client.ask(Waiting()))
+    state = client.ask(Status())
     if state["waiting"] and not state["live"]:
         waiting = [_stopped(state["waiting"])]
     causes = [
         {
             "count": count,
-            **_record(client, Row(*row), "id", "state", "reason", "exit_code", "stderr"),
+            **_record(client, row, "id", "state", "reason", "exit_code", "stderr"),
         }
-        for count, row in found["failures"]
+        for count, row in found.commonest
     ]
     lines = [
         f"{display.tally(state)}.",
@@ -119,16 +120,14 @@ def _why_run(client: Client) -> tuple[dict[str, Any], list[str]]:
     return {
         "waiting": waiting,
         "failures": causes,
-        "other_failures": found["other_failures"],
+        "other_failures": found.other_tasks,
     }, lines
 
 
 def _why_task(client: Client, name: str) -> tuple[dict[str, Any], list[str]]:
-    found = client.ask("history", name)
-    now, waiting = Row(*found["now"]), list(found["waiting"])
-    attempts = [Row(*row) for row in found["earlier"]] + [now] * bool(now.attempts)
-    if now.state == "waiting" and not waiting:
-        waiting = [_stopped(1)]
+    now, earlier = client.history(name)
+    attempts = [*earlier, now] if now.attempts else earlier
+    waiting = (client.ask(Waiting(now.task)) or [_stopped(1)]) if now.state == "waiting" else []
     lines = [
         f"Task {name}: {now.state}" + (f": {display.plain(now.reason)}" if now.reason else ".")
     ]

@@ -9,6 +9,7 @@ from string import Template
 from typing import Any
 
 from ..api import display
+from ..requests import Status, Timeline, Waiting
 from ..store.queries import STATES
 from ..store.timeline import EDGES
 from ..task import InputError
@@ -57,24 +58,25 @@ def write_report(client: Client, path: str | None) -> None:
 
 
 def _body(client: Client) -> Iterator[str]:
-    timeline, status, why = map(client.ask, ("timeline", "status", "why"))
+    timeline, status = client.ask(Timeline()), client.ask(Status())
+    waiting, causes = client.ask(Waiting()), client.failures()
     names = {f"stage{n}": name[:80] or "no stage" for n, name in enumerate(timeline["stages"])}
     if timeline["stages"] and not any(timeline["stages"]):
         names = {"stage0": "succeeded"}
     names |= {"other": "other stages", "failed": "failed", "rerun": "rerun"}
     spent = _account(timeline["spent"], names)
     yield from _summary(status, timeline, spent)
-    if why["waiting"]:
-        reasons = map(text, display.reasons(why["waiting"][:MOST_REASONS]))
+    if waiting:
+        reasons = map(text, display.reasons(waiting[:MOST_REASONS]))
         yield _section("Why tasks wait", "<pre>" + "\n".join(reasons) + "</pre>")
     if timeline["lanes"]:
         yield from _over_time(timeline, names)
         yield _lost_time(spent, timeline["attempts"])
     spreads = (_spread(column, timeline["spreads"][column], names) for column in EDGES)
     yield f'<div class="pair">{"".join(spreads)}</div>'
-    if why["failures"]:
+    if causes.commonest:
         # A line is a cause, or the indented stderr of its sample.
-        lines = display.failures(client.run, why)
+        lines = display.failures(client.run, causes)
         parts = (f"<pre>{text(s)}</pre>" if s[0].isspace() else f"<p>{text(s)}</p>" for s in lines)
         yield _section("Failures by cause", "".join(parts))
     if any(stage["stage"] for stage in status["stages"]):

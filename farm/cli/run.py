@@ -142,8 +142,9 @@ def run(**options: Any) -> int:
     The same command again resumes. Exit status: 0 all succeeded, 1 some did not, 2 bad input,
     3 the run could not go on, 130 interrupted.
     """
+    from ..service.service import Settings
+    from .execute import Plan, execute
     from .find_run import directory_for, source_of
-    from .session import Plan, dry_run, execute
 
     words, tables = list(options["words"]), list(options["each"])
     is_sweep = bool(tables) or options["count"] is not None
@@ -153,17 +154,25 @@ def run(**options: Any) -> int:
         )
     if options["timeout"]:
         parse_seconds(options["timeout"])
-    source = source_of(tables if is_sweep else words)
-    plan = Plan(
-        _lines(words, tables, is_sweep, options),
-        _defaults(is_sweep, options),
-        _backend(options),
-        options["run_dir"] or directory_for(source),
-        source,
-        {n: options[n] for n in ("bundle_time", "worker_timeout", "listen", "advertise", "fresh")},
-    )
+    lines, defaults = _lines(words, tables, is_sweep, options), _defaults(is_sweep, options)
+    backends = _backends(options)
     if options["dry_run"]:
-        return dry_run(plan)
+        from .dry_run import dry_run
+
+        return dry_run(lines, defaults, backends)
+    for backend in backends:
+        backend.check()
+    settings = Settings(
+        parse_seconds(options["bundle_time"]),
+        parse_seconds(options["worker_timeout"]),
+        options["listen"],
+        options["advertise"],
+        options["fresh"],
+        from_file=True,
+    )
+    source = source_of(tables if is_sweep else words)
+    run_dir = options["run_dir"] or directory_for(source)
+    plan = Plan(lines, defaults, backends, run_dir, source, settings)
     return execute(plan, options["printing"], options["as_json"], options["detach"])
 
 
@@ -193,7 +202,7 @@ def _defaults(is_sweep: bool, options: dict[str, Any]) -> Task | None:
     return Task(**given) if given else None
 
 
-def _backend(options: dict[str, Any]) -> "Backend | None":
+def _backends(options: dict[str, Any]) -> "list[Backend]":
     import farm
 
     name = options["backend"]
@@ -203,8 +212,8 @@ def _backend(options: dict[str, Any]) -> "Backend | None":
             raise InputError(
                 "with --backend none, prepare each worker's environment before `farm worker`"
             )
-        return None
+        return []
     if name == "htcondor" and "workers" not in given:
         raise InputError("say how many pilots there may be, with --workers")
     kinds = {"local": "Local", "htcondor": "HTCondor", "slurm": "Slurm"}
-    return getattr(farm, kinds[name])(**given)  # type: ignore[no-any-return]
+    return [getattr(farm, kinds[name])(**given)]

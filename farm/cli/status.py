@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..api import display
+from ..requests import Status
 from ..store.queries import STATES
 from ..transport.client import Client
 
@@ -15,7 +16,7 @@ MOST_STAGES, MOST_WORKERS = 20, 8
 
 def show(client: Client, watch: bool, as_json: bool) -> None:
     if not watch:
-        print("\n".join(_view(client, client.ask("status"))))
+        print("\n".join(_view(client, client.ask(Status()))))
     elif as_json:
         for status in _follow(client):
             print(json.dumps(status), flush=True)
@@ -30,7 +31,7 @@ def show(client: Client, watch: bool, as_json: bool) -> None:
 
 
 def _follow(client: Client) -> Iterator[dict[str, Any]]:
-    while (status := client.ask("status"))["live"]:
+    while (status := client.ask(Status()))["live"]:
         yield status
         time.sleep(REFRESH_SECONDS)
     yield status
@@ -42,7 +43,7 @@ def _view(client: Client, status: dict[str, Any]) -> Iterator[str]:
     )
     head = f"{client.run.shown}: {state} {display.duration(status.get('wall_seconds', 0))}"
     yield ", ".join(filter(None, [head, display.pace(status)]))
-    yield display.tally(status)
+    yield display.tally(status) + ("; reading tasks" if status.get("loading") else "")
     stages = status["stages"]
     if len(stages) > MOST_STAGES:  # those with something to see come first
         stages = sorted(stages, key=lambda s: (not s["running"], not s["failed"], not s["waiting"]))

@@ -6,13 +6,15 @@ import time
 from contextlib import suppress
 
 import click
-import msgspec
 
 from ..api import display
+from ..core.events import Reach
 from ..formats import TYPES, read
+from ..requests import AddFile, Cancel, Stop
 from ..store.directory import read_json
-from ..task import InputError, Limits, Task, parse_bytes, parse_seconds
+from ..task import InputError, parse_bytes, parse_seconds
 from ..transport.client import Client
+from ..transport.spool import write_spool
 from .find_run import find_run
 
 
@@ -25,18 +27,13 @@ def add(run: str, file: str, kind: str | None) -> None:
     client = Client(find_run(run))
     path = client.run.new_incoming()
     try:
-        with open(path, "wb") as spool:
-            for line in read(file, kind):
-                if not isinstance(item := line.item, Task | Limits):
-                    raise InputError(f"{line.origin}: a live run's pilots cannot be changed")
-                items = (item, None) if isinstance(item, Task) else (None, item)
-                spool.write(msgspec.json.encode((line.file, line.number, *items)) + b"\n")
-        added = client.ask("add", path)
+        write_spool(path, read(file, kind))
+        total, reused, *_ = client.ask(AddFile(os.path.basename(path)))
     finally:
         with suppress(FileNotFoundError):
             os.unlink(path)
     print(
-        f"Added {display.counted(added['total'], 'task')}, {added['reused']:,} reused.",
+        f"Added {display.counted(total, 'task')}, {reused:,} reused.",
         file=sys.stderr,
     )
 
@@ -53,7 +50,7 @@ def add(run: str, file: str, kind: str | None) -> None:
 )
 def cancel(run: str | None, names: tuple[str, ...]) -> None:
     """Cancel tasks of a live run, also if they are running."""
-    count = Client(find_run(run)).ask("cancel", names)
+    count = Client(find_run(run)).ask(Cancel(Reach.RUNNING, ids=names))
     print(f"Cancelled {display.counted(count, 'task')}.", file=sys.stderr)
 
 
@@ -64,7 +61,7 @@ def stop(run: str | None) -> None:
     client = Client(find_run(run))
     holder = client.run.lease.holder()
     with suppress(InputError):  # it has ended by itself
-        client.ask("stop")
+        client.ask(Stop())
     while holder and client.run.lease.holder() == holder:
         time.sleep(0.05)
     print(f"{client.run.shown} {'has stopped' if holder else 'is not running'}.", file=sys.stderr)

@@ -1,12 +1,13 @@
 """Who is lent what, and who is asked to give some back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from math import ceil, inf
 
-from ..protocol import ALONE, Leave, Recall, Room, Terms
+from ..protocol import ALONE, Recall, Room, Terms
+from .actions import Bundle
 from .pool import Pool
-from .records import Bundle, Kind, Loan, Worker
+from .records import Kind, Loan, Worker, divide_up
 from .work import Work
 
 # The next bundle leaves when this much work is left for each slot: several times what a report
@@ -94,40 +95,46 @@ class Lender:
             else:
                 misses += 1
 
-    def grant(self, worker: Worker, kind: Kind, tasks: list[int], rank: int) -> None:
+    def grant(self, worker: Worker, kind: Kind, tasks: Sequence[int], rank: int) -> None:
         """Add tasks to the bundle that this worker is about to be sent."""
         work = self.work
         bundle = work.actions.lent.get(worker)
         if bundle is None:
-            bundle = work.actions.lent[worker] = Bundle(self._next_loan, [])
+            bundle = work.actions.lent[worker] = Bundle(worker, self._next_loan, [])
             self._next_loan += 1
-        lots = {0: tasks}
-        if self.watched:
-            lots = {}
-            for task in tasks:
-                self.orphans.pop(task, None)
-                lots.setdefault(min(self.watched.get(task, 0), ALONE), []).append(task)
-        for watch, lot in lots.items():
+        for watch, lot in self._by_watch(tasks):
             cores = worker.room.cpus if watch == ALONE else worker.cores(kind.need)
-            prompt = bool(watch) or rank != kind.rank or work.is_awaited(kind, lot)
+            prompt = bool(watch or rank != kind.rank or kind.awaited or kind.stage.limit)
+            prompt = prompt or work.gates.holds_up_others(kind.stage, lot)
             terms = Terms(rank, kind.need, kind.stage.high_seconds, kind.timeout, prompt, watch)
-            work.hold(Loan(worker, bundle.number, kind, cores, rank), lot)
+            work.hold(Loan(worker, bundle.number, kind, kind.need, cores, rank), lot)
             bundle.lots.append((terms, lot))
         worker.barren.clear()
         self._floor = min(self._floor, rank)
 
+    def _by_watch(self, tasks: Sequence[int]) -> Iterable[tuple[int, Sequence[int]]]:
+        """These tasks, by how closely each is watched for having been lost with a worker."""
+        if not self.watched:
+            return [(0, list(tasks))]
+        lots: dict[int, list[int]] = {}
+        for task in tasks:
+            if orphan := self.orphans.pop(task, None):
+                self.work.actions.released.append((task, orphan.number))
+            lots.setdefault(min(self.watched.get(task, 0), ALONE), []).append(task)
+        return lots.items()
+
     def _wanted(self, above: float = -inf) -> bool:
         ready = self.work.ready
-        heap = ready.best(_has_room) if ready.size else None
-        return heap is not None and heap[0][4].rank > above
+        choice = ready.best(_has_room) if ready.size else None
+        return choice is not None and choice.kind.rank > above
 
     def _fill(self, worker: Worker, now: float, free_only: bool = False) -> None:
-        if not worker.usable:
+        if not worker.usable or len(worker.placing) > MOST_TASKS:  # the disk is falling behind
             return
         ready, cpus = self.work.ready, worker.room.cpus
         spent = 0.0  # of one bundle
-        while spent < 1 and (heap := ready.best(lambda kind: not obstacle(kind, worker))):
-            kind = heap[0][4]
+        while spent < 1 and (choice := ready.best(lambda kind: not obstacle(kind, worker))):
+            kind = choice.kind
             stage, rank, cores = kind.stage, kind.rank, worker.cores(kind.need)
             ahead = sum(held for level, held in worker.ranks.items() if level >= rank)
             full = self._bundle_size(kind, worker, cores)
@@ -139,20 +146,20 @@ class Lender:
                 break
             if stage.limit is not None:
                 # At most one a core, and first in the backlog, so that no place is hoarded.
-                most = min(most, stage.limit - stage.lent, -((worker.limited - cpus) // cores))
+                most = min(most, stage.limit - stage.lent, divide_up(cpus - worker.limited, cores))
             if worker.deadline < inf and stage.samples:
                 rounds = int((worker.deadline - now) / max(stage.high_seconds, 1e-3))
-                rounds = max(rounds, not worker.successes + worker.failures)
+                if not (worker.successes or worker.failures or worker.placing):
+                    rounds = max(rounds, 1)  # or no pilot would ever try
                 most = min(most, (rounds * cpus - ahead) // cores)
-                if most <= 0 and not worker.held:
-                    worker.standing = "leaving"
-                    self.pool.send(worker, Leave())
+                if most <= 0 and worker.is_empty:
+                    self.pool.dismiss(worker)
             if most <= 0:
                 break
-            if tasks := ready.take(heap, most):
-                self.grant(worker, kind, tasks, rank)
-                spent += 0 if free_only else len(tasks) / full
-                self._set_pace(worker, kind)
+            tasks = ready.take(choice, most)
+            self.grant(worker, kind, tasks, rank)
+            spent += 0 if free_only else len(tasks) / full
+            self._set_pace(worker, kind)
 
     def _bundle_size(self, kind: Kind, worker: Worker, cores: int) -> int:
         cpus, stage = worker.room.cpus, kind.stage

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from math import log2
 from typing import Any
 
+from ..protocol import Leave
 from .records import Worker
+from .standing import Change
 
 
 class Pool:
@@ -24,6 +26,11 @@ class Pool:
         if worker.peer is not None:
             worker.outbox.append(message)
             self.speaking[worker] = None
+
+    def dismiss(self, worker: Worker) -> None:
+        """Tell a worker to leave. `file` it afterwards."""
+        worker.undergo(Change.DISMISSED)
+        self.send(worker, Leave())
 
     def file(self, worker: Worker) -> None:
         """Call after any change to a worker's load or standing."""

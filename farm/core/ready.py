@@ -1,76 +1,99 @@
 """The tasks that are ready, in the order in which they are lent."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from heapq import heappop, heappush, heapreplace
+from heapq import heappop, heappush
 from itertools import count
+from math import inf
+from typing import NamedTuple
 
+from .ranges import TaskQueue
 from .records import Kind
 
-# Sorts by rank, by newness, then by the next task's number. The last three are the kind, its
-# tasks, and how many of them have been taken.
-Block = tuple[int, int, int, int, Kind, Sequence[int], int]
-Heap = list[Block]
+
+class _Entry(NamedTuple):
+    """A kind's place in line. The smallest goes first."""
+
+    urgency: tuple[int, int]  # its rank, and how new its gate is; both negated
+    first: int  # task
+    serial: int
+    kind: Kind
+    tasks: TaskQueue
+
+
+class Choice(NamedTuple):
+    kind: Kind
+    heap: list[_Entry]  # of which it is the first
 
 
 class Ready:
-    """One heap of blocks. A block that some worker could not take moves to a side heap of blocks
-    with the same needs, so that it is looked at once and never holds up the rest."""
+    """A queue for each kind, and a heap of those. A kind that some worker could not take moves to
+    a side heap of kinds with the same needs, so that it is looked at once and holds up no other."""
 
     def __init__(self) -> None:
         self.size = 0
-        self._main: Heap = []
-        self._sides: dict[Hashable, Heap] = {}
-        self._removed: set[int] = set()  # still in some block, and passed over when reached
+        self._entries: dict[Kind, _Entry] = {}  # any other that is in a heap is out of date
+        self._main: list[_Entry] = []
+        self._sides: dict[Hashable, list[_Entry]] = {}
         self._serial = count()
 
-    def push(self, kind: Kind, tasks: Sequence[int]) -> None:
-        self.size += len(tasks)
-        if self._removed and not self._removed.isdisjoint(tasks):
-            back = self._removed.intersection(tasks)
-            self._removed -= back
-            tasks = [task for task in tasks if task not in back]
-        if tasks:
-            wave = kind.gate.wave if kind.gate else 0
-            heappush(self._main, (-kind.rank, -wave, tasks[0], next(self._serial), kind, tasks, 0))
-
-    def remove(self, task: int) -> None:
-        self.size -= 1
-        self._removed.add(task)
-
-    def best(self, suits: Callable[[Kind], bool]) -> Heap | None:
-        """The heap whose first block is the best that suits. Its kind is `heap[0][4]`."""
-        main = self._main
-        while main and not suits(kind := main[0][4]):
-            shape: Hashable = kind.need, kind.stage if kind.stage.limit else None
-            heappush(self._sides.setdefault(shape, []), heappop(main))
-        best = main or None
-        for shape, heap in list(self._sides.items()):
-            if not heap:
-                del self._sides[shape]
-            elif (best is None or heap[0] < best[0]) and suits(heap[0][4]):
-                best = heap
-        return best
-
-    def take(self, heap: Heap, most: int) -> list[int]:
-        rank, wave, _, serial, kind, tasks, start = heap[0]
-        stop = min(start + most, len(tasks))
-        if len(heap) > 1 and (rival := min(heap[1:3]))[:2] == (rank, wave):
-            stop = next((at for at in range(start + 1, stop) if tasks[at] > rival[2]), stop)
-        if stop < len(tasks):
-            heapreplace(heap, (rank, wave, tasks[stop], serial, kind, tasks, stop))
+    def push(self, kind: Kind, tasks: TaskQueue) -> None:
+        self.size += tasks.size
+        if entry := self._entries.get(kind):
+            entry.tasks.join(tasks)
         else:
-            heappop(heap)
-        taken = list(tasks[start:stop])
-        if self._removed:
-            gone = self._removed.intersection(taken)
-            self._removed -= gone
-            taken = [task for task in taken if task not in gone]
+            self._enter(kind, tasks, self._main)
+
+    def push_front(self, kind: Kind, tasks: TaskQueue) -> None:
+        self.size += tasks.size
+        if entry := self._entries.get(kind):
+            tasks.join(entry.tasks)
+        self._enter(kind, tasks, self._main)
+
+    def remove(self, kind: Kind, span: range) -> list[range]:
+        """Returns those that were here."""
+        if (entry := self._entries.get(kind)) is None:
+            return []
+        removed = entry.tasks.remove(span)
+        self.size -= sum(map(len, removed))
+        if not entry.tasks:
+            del self._entries[kind]
+        return removed
+
+    def best(self, suits: Callable[[Kind], bool]) -> Choice | None:
+        while (first := self._first(self._main)) and not suits(kind := first.kind):
+            needs: Hashable = kind.need, kind.stage if kind.stage.limit else None
+            heappush(self._sides.setdefault(needs, []), heappop(self._main))
+        best = self._main
+        for needs, heap in list(self._sides.items()):
+            if (first := self._first(heap)) is None:
+                del self._sides[needs]
+            elif (not best or first < best[0]) and suits(first.kind):
+                best = heap
+        return Choice(best[0].kind, best) if best else None
+
+    def take(self, choice: Choice, most: int) -> Sequence[int]:
+        """At least one task. Kinds that are equally urgent take turns, in the order of numbers."""
+        entry = heappop(choice.heap)
+        rival = self._first(choice.heap)
+        up_to = rival.first if rival and rival.urgency == entry.urgency else inf
+        taken = entry.tasks.take(most, up_to)
         self.size -= len(taken)
+        self._enter(entry.kind, entry.tasks, choice.heap)
         return taken
 
-    def blocks(self) -> Iterator[tuple[Kind, int]]:
-        """Each block's kind, and how many of its tasks are left."""
-        for heap in (self._main, *self._sides.values()):
-            for *_, kind, tasks, start in heap:
-                gone = sum(map(self._removed.__contains__, tasks[start:])) if self._removed else 0
-                yield kind, len(tasks) - start - gone
+    def counts(self) -> Iterator[tuple[Kind, int]]:
+        return ((kind, entry.tasks.size) for kind, entry in self._entries.items())
+
+    def _enter(self, kind: Kind, tasks: TaskQueue, heap: list[_Entry]) -> None:
+        if tasks.size:
+            urgency = -kind.rank, -kind.gate.wave if kind.gate else 0
+            entry = _Entry(urgency, tasks.first, next(self._serial), kind, tasks)
+            self._entries[kind] = entry
+            heappush(heap, entry)
+        else:
+            self._entries.pop(kind, None)
+
+    def _first(self, heap: list[_Entry]) -> _Entry | None:
+        while heap and self._entries.get(heap[0].kind) is not heap[0]:
+            heappop(heap)
+        return heap[0] if heap else None

@@ -1,41 +1,47 @@
-"""What the core remembers, and what it asks its driver to do."""
+"""What the core remembers of tasks, workers and loans."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from math import inf
 from typing import Any, NamedTuple
 
-from ..protocol import Link, Outcome, Room, Terms
+from msgspec import Struct, field
 
-# A task's number is line * STRIDE + index, so an array is a range, and keeps its numbers when its
-# count changes. The stride is odd so that the numbers of single tasks spread well in a dict.
-STRIDE = 1_000_000_001
+from ..protocol import Link, Outcome, Room
+from .ranges import TaskQueue
+from .standing import TRANSITIONS, USABLE, Change, Standing
+
+# A rank is a priority, and below that these two bits.
+_PRIORITY_STEP = 4
+LIMITED = 2  # a place under a limit must not wait in a backlog
+_NEWLY_READY = 1
 
 
-def tasks_of(line: int, count: int | None) -> range:
-    return range(line * STRIDE, line * STRIDE + (1 if count is None else count))
-
-
-@dataclass(slots=True, eq=False)
-class Group:
+class Group(Struct, eq=False):
     """Tasks that others can come after: one task, an array or a stage."""
 
     name: str | None
     pending: int = 0
     spoiled: bool = False  # a member ended without succeeding
-    gates: list[tuple[Gate, bool]] = field(default_factory=list)  # and if each needs success
+    waiting: list[Wait] = []  # for it to end
 
 
-@dataclass(slots=True, eq=False)
-class Stage(Group):
+class Wait(NamedTuple):
+    gate: Gate
+    needs_success: bool
+
+
+class Stage(Group, eq=False):
     order: int = 0  # of first mention
+    dependents: list[Wait] = []  # all that ever waited for it
     limit: int | None = None
     lent: int = 0
     total: int = 0
     reused: int = 0
-    ended: dict[str, int] = field(default_factory=dict)  # by state
+    ended: dict[str, int] = {}  # by state
     samples: int = 0
     mean_seconds: float = 0.0
     spread_seconds: float = 0.0
@@ -57,21 +63,33 @@ class Stage(Group):
     def full(self) -> bool:
         return self.limit is not None and self.lent >= self.limit
 
+    @property
+    def may_grow(self) -> bool:
+        """Whether nothing that comes after it has been set free."""
+        return all(wait.gate.waits for wait in self.dependents)
 
-@dataclass(slots=True, eq=False)
-class Gate:
+
+class Gate(Struct, eq=False):
     """One `after`, shared by all the tasks that say it, so that N after M costs N + M."""
 
     waits: int = 1  # groups yet to end, and one more until it is armed
     groups: Sequence[Group] = ()
     spoiler: str | None = None  # the group whose failure skips these tasks
     wave: int = 0  # when it opened
-    blocks: list[tuple[Kind, Sequence[int]]] = field(default_factory=list)
-    relays: list[Group] = field(default_factory=list)  # each has an empty array behind this gate
+    behind: dict[Kind, TaskQueue] = {}
+    relays: list[Group] = []  # each has an empty array behind this gate
 
 
-class Kind(NamedTuple):
-    """Tasks that are scheduled alike."""
+class Lookup(IntEnum):
+    """Whether a task's inputs are looked up once its gate opens, before it is ready."""
+
+    NONE = auto()
+    BY_LINE = auto()
+    BY_MEMBER = auto()  # they differ within an array
+
+
+class Kind(Struct, eq=False):
+    """Tasks that are scheduled alike. Each line has one."""
 
     stage: Stage
     gate: Gate | None = None
@@ -79,83 +97,99 @@ class Kind(NamedTuple):
     need: Room = Room(1, 0, 0)
     retries: int = 0
     timeout: float = 0.0
-    size: int = 0  # of its description, roughly, where that is large
+    size: int = 0  # of its description in bytes, roughly, where that is large
     awaited: bool = False  # by a caller in Python
+    has_files: bool = False  # to check or to write after any attempt, whatever that brings back
+    lookup: Lookup = Lookup.NONE
 
     @property
     def rank(self) -> int:
-        # Among equals, a place under a limit must not wait in a backlog; then the newly ready.
-        return self.priority * 4 + (self.stage.limit is not None) * 2 + (self.gate is not None)
+        limited = 0 if self.stage.limit is None else LIMITED
+        return self.priority * _PRIORITY_STEP + limited + (_NEWLY_READY if self.gate else 0)
 
 
-@dataclass(slots=True, eq=False)
-class Worker:
+class Loan(NamedTuple):
+    """The terms on which a worker holds some tasks. A task and a loan's number name an attempt."""
+
+    worker: Worker
+    number: int
+    kind: Kind
+    need: Room  # of these attempts
+    cores: int  # each one's share of the worker
+    rank: int
+
+
+class Accepted(Struct, eq=False):
+    """An outcome that counts, while its files are being put in place."""
+
+    loan: Loan
+    outcome: Outcome
+    link: Link  # of the session in which it came, with its uploads
+    frame: int  # which cannot be acknowledged as saved until then
+
+
+class Worker(Struct, eq=False):
     name: str
     host: str = ""
     pid: int = 0
+    group: str = ""  # of its pilot
     pilot: str = ""
-    room: Room = Room(0, 0, 0)  # noqa: RUF009
+    room: Room = Room(0, 0, 0)
     first_slot: int = -1
     deadline: float = inf
+    standing: Standing = Standing.WORKING
+    # Its session.
     peer: Hashable | None = None  # None while a restarted master waits for it
     link: Link = field(default_factory=Link)
-    outbox: list[Any] = field(default_factory=list)
+    outbox: list[Any] = []
     heard: float = 0.0
     saved: int = 0
-    held: dict[int, Loan] = field(default_factory=dict)
+    unwritten: deque[int] = field(default_factory=deque)  # frames with uploads not yet on disk
+    uploading: set[int] = set()  # tasks
+    # What it holds, by task.
+    held: dict[int, Loan] = {}
+    placing: dict[int, Accepted] = {}
+    doubts: dict[int, tuple[Kind, Outcome]] = {}  # provisional failures
     load: int = 0  # cores of all that it holds
     limited: int = 0  # of those, under a limit
-    ranks: dict[int, int] = field(default_factory=dict)  # of those, by rank
+    ranks: dict[int, int] = {}  # of those, by rank
     low: int = 0  # cores of backlog under which it needs more
     task_seconds: float = 1.0  # the usual length of a task in its last bundle
     running: Sequence[int] = ()
     staging: int = 0
     busy_at: float = 0.0
-    bucket: int | None = None
-    barren: set[Room] = field(default_factory=set)  # it had nothing to give back for these
+    bucket: int | None = None  # where the pool has filed its backlog
+    barren: set[Room] = set()  # it had nothing to give back for these
     successes: int = 0
     failures: int = 0
-    doubts: dict[int, tuple[Kind, Outcome]] = field(default_factory=dict)  # provisional failures
-    vanished: bool = False
-    standing: str = "working"  # or cleared, suspect, on trial, benched, leaving
+
+    def __repr__(self) -> str:
+        return f"Worker({self.name!r})"
 
     @property
     def usable(self) -> bool:
-        return self.standing in ("working", "cleared") and self.peer is not None
+        return self.standing in USABLE and self.peer is not None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no task depends on it any more."""
+        return not (self.held or self.placing or self.doubts)
+
+    def undergo(self, change: Change) -> bool:
+        """Returns whether that changed its standing."""
+        before = self.standing
+        self.standing = TRANSITIONS.get((before, change), before)
+        return self.standing is not before
 
     def cores(self, need: Room) -> int:
-        """Its share of this worker, in cores, by whichever resource it takes most of."""
+        """A task's share of this worker, in cores, by whichever resource it takes most of."""
         cpus, memory, gpus = self.room
         return max(
             need.cpus,
-            -(-need.memory * cpus // memory) if memory else 0,
-            -(-need.gpus * cpus // gpus) if gpus else 0,
+            divide_up(need.memory * cpus, memory) if memory else 0,
+            divide_up(need.gpus * cpus, gpus) if gpus else 0,
         )
 
 
-class Loan(NamedTuple):
-    worker: Worker
-    number: int
-    kind: Kind
-    cores: int
-    rank: int
-
-
-class Bundle(NamedTuple):
-    number: int
-    lots: list[tuple[Terms, list[int]]]
-
-
-@dataclass(slots=True)
-class Actions:
-    """To be carried out in this order and committed, before anything is sent."""
-
-    joined: list[Worker] = field(default_factory=list)
-    tried: list[tuple[Worker, Outcome, str]] = field(default_factory=list)  # with what came of it
-    released: list[int] = field(default_factory=list)
-    ended: list[tuple[Worker, Outcome, int]] = field(default_factory=list)  # with its attempts
-    closed: list[tuple[Sequence[int], str, str]] = field(default_factory=list)  # state and reason
-    lent: dict[Worker, Bundle] = field(default_factory=dict)
-    left: list[tuple[Worker, str]] = field(default_factory=list)
-    stages: set[Stage] = field(default_factory=set)
-    notes: list[str] = field(default_factory=list)
+def divide_up(amount: int, unit: int) -> int:
+    return -(-amount // unit)

@@ -1,14 +1,15 @@
 """Why tasks are not running, read from the very records and rules that decide it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..protocol import Room
 from .lending import obstacle
-from .pilots import Fleet
-from .records import Gate, Kind
+from .pilots import PilotGroup
+from .records import Gate, Kind, Stage
 from .scheduler import Scheduler
+from .standing import Standing
 
 MOST_OF_A_KIND = 5
 
@@ -20,39 +21,46 @@ class Reason(NamedTuple):
     remedy: str
 
 
-def explain(scheduler: Scheduler, fleet: Fleet | None, addresses: Sequence[str]) -> list[Reason]:
+def explain(scheduler: Scheduler) -> list[Reason]:
     work, workers = scheduler.work, scheduler.pool.workers.values()
-    ready: Counter[Kind] = Counter()
-    for kind, count in work.ready.blocks():
-        ready[kind._replace(gate=None, priority=0)] += count
-    gated = ((gate, work.count_behind(gate)) for gate in work.gates)
+    ready: dict[tuple[Stage, Room], tuple[Kind, int]] = {}
+    for kind, count in work.ready.counts():
+        _, before = ready.get((kind.stage, kind.need), (kind, 0))
+        ready[kind.stage, kind.need] = kind, before + count
+    gated = ((gate, sum(map(len, gate.behind.values()))) for gate in work.gates.shut)
     staging = sum(worker.staging for worker in workers)
     absent = sum(len(worker.held) for worker in workers if worker.peer is None)
     backlog = sum(len(w.held.keys() - set(w.running)) for w in workers if w.peer is not None)
+    doubted = sum(len(worker.doubts) for worker in scheduler.judge.doubted)
     reasons = [
         *_after(gated),
-        *(_ready(scheduler, fleet, kind, count) for kind, count in ready.items()),
+        _looking_up(sum(count for _, count in work.lookups.counts())),
+        *(_ready(scheduler, kind, count) for kind, count in ready.values()),
         _staging(staging),
         _busy(max(0, backlog - staging)),
         _absent(absent, scheduler.timeout),
-        _judging(sum(len(worker.doubts) for worker in scheduler.judge.doubted)),
-        *_supply(scheduler, fleet, addresses),
+        _placing(len(work.judging) - doubted),
+        _judging(doubted),
+        *_supply(scheduler),
     ]
     return _merged(reasons)
 
 
-def explain_one(
-    scheduler: Scheduler, fleet: Fleet | None, addresses: Sequence[str], kind: Kind, task: int
-) -> list[Reason]:
+def explain_one(scheduler: Scheduler, kind: Kind, task: int) -> list[Reason]:
+    work = scheduler.work
     if kind.gate and kind.gate.waits:
         return _merged(_after([(kind.gate, 1)]))
-    if any(task in worker.doubts for worker in scheduler.judge.doubted):
-        return [_judging(1)]
-    if (loan := scheduler.work.loans.get(task)) is None:
-        return _merged([_ready(scheduler, fleet, kind, 1), *_supply(scheduler, fleet, addresses)])
-    if loan.worker.peer is None:
+    if task in work.judging:
+        doubted = any(task in worker.doubts for worker in scheduler.judge.doubted)
+        return [_judging(1) if doubted else _placing(1)]
+    if work.lookups.has(kind, task):
+        return [_looking_up(1)]
+    if task not in work.loans:
+        return _merged([_ready(scheduler, kind, 1), *_supply(scheduler)])
+    worker = work.loans[task][0].worker
+    if worker.peer is None:
         return [_absent(1, scheduler.timeout)]
-    return [_staging(1) if loan.worker.staging else _busy(1)]
+    return [_staging(1) if worker.staging else _busy(1)]
 
 
 def _after(gated: Iterable[tuple[Gate, int]]) -> Iterator[Reason]:
@@ -67,10 +75,10 @@ def _after(gated: Iterable[tuple[Gate, int]]) -> Iterator[Reason]:
     yield Reason("after", rest, "waiting on other tasks", remedy)
 
 
-def _ready(scheduler: Scheduler, fleet: Fleet | None, kind: Kind, count: int) -> Reason:
+def _ready(scheduler: Scheduler, kind: Kind, count: int) -> Reason:
     obstacles = {obstacle(kind, worker) for worker in scheduler.pool.usable}
     if not obstacles:
-        remedy = "See the pilots below." if fleet else "Start one with `farm worker`."
+        remedy = "See the pilots below." if scheduler.groups else "Start one with `farm worker`."
         return Reason("no_workers", count, "ready, but there is no worker", remedy)
     if "" in obstacles:
         return _busy(count)
@@ -95,6 +103,16 @@ def _staging(count: int) -> Reason:
     return Reason("staging", count, "waiting for inputs in transit", remedy)
 
 
+def _looking_up(count: int) -> Reason:
+    remedy = "The master reads each new input once; smaller ones would start sooner."
+    return Reason("hashing", count, "waiting for their inputs to be read", remedy)
+
+
+def _placing(count: int) -> Reason:
+    remedy = "They count as done once that is over."
+    return Reason("placing", count, "ended, and their files are being put in place", remedy)
+
+
 def _absent(count: int, timeout: float) -> Reason:
     text = "held by workers that have not rejoined since the master started"
     return Reason("absent", count, text, f"They go to others after {timeout:g} s of silence.")
@@ -105,31 +123,32 @@ def _judging(count: int) -> Reason:
     return Reason("judging", count, text, "Other workers will show whose fault that is.")
 
 
-def _supply(
-    scheduler: Scheduler, fleet: Fleet | None, addresses: Sequence[str]
-) -> Iterator[Reason]:
+def _supply(scheduler: Scheduler) -> Iterator[Reason]:
     workers = scheduler.pool.workers.values()
-    benched = [worker.name for worker in workers if worker.standing == "benched"]
+    benched = [worker.name for worker in workers if worker.standing is Standing.BENCHED]
     text = f"workers benched for failing what others complete: {', '.join(benched[:3])}"
     remedy = "`farm why --id` shows what failed there. Mend the host, or keep pilots off it."
     yield Reason("benched", len(benched), text, remedy)
     preparing = sum(worker.peer is not None and not worker.room.cpus for worker in workers)
     yield Reason("setup", preparing, "workers running --setup", "They take tasks once it ends.")
-    if fleet is None:
-        return
-    queued = Counter(pilot.reason for pilot in fleet.pilots.values() if pilot.state == "queued")
+    for group in scheduler.groups.values():
+        yield from _pilots(group)
+
+
+def _pilots(group: PilotGroup) -> Iterator[Reason]:
+    queued = Counter(pilot.reason for pilot in group.pilots.values() if pilot.state == "queued")
     for words, count in queued.most_common(MOST_OF_A_KIND):
         text = "pilots queued" + (f" ({words})" if words else "")
         remedy = "The batch system decides when; smaller or shorter pilots start sooner."
         yield Reason("pilots_queued", count, text, remedy)
-    speaking = {worker.pilot for worker in workers}
-    text = f"pilots started and not connected; they try {', '.join(addresses)}"
+    speaking = {worker.pilot for worker in group.workers()}
+    text = f"pilots started and not connected; they try {', '.join(group.addresses)}"
     remedy = "If that lasts, the nodes cannot reach this machine: see --listen and --advertise."
-    yield Reason("pilots_not_connected", len(set(fleet.starting) - speaking), text, remedy)
+    yield Reason("pilots_not_connected", len(group.starting - speaking), text, remedy)
     remedy = "Mend that, or change --submit-option, --setup or the pilots' size."
-    yield Reason("pilots_held", fleet.held, f"pilots held, and removed: {fleet.last_held}", remedy)
+    yield Reason("pilots_held", group.held, f"pilots held, and removed: {group.last_held}", remedy)
     yield Reason(
-        "pilots_failed", fleet.failures, f"pilots in a row failed. {fleet.last_failure}", remedy
+        "pilots_failed", group.failures, f"pilots in a row failed. {group.last_failure}", remedy
     )
 
 

@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..core.pilots import Pilot
-from ..protocol import Room
+from ..core.events import Pilot
+from ..core.shapes import Sizes
 from ..task import InputError, parse_bytes, parse_seconds
 
 __all__ = ["Backend", "Pilot", "PilotRequest"]
-ANY = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class PilotRequest:
     disk: int
     gpus: int
     walltime: float | None  # seconds
-    # The text of a POSIX shell script that becomes a worker, given the pilot's id as its argument.
+    # The text of a POSIX shell script that runs a worker, given the pilot's id as its argument.
     # It holds the workers' key, so keep it from other users.
     script: Callable[[], str]
     runtime: Callable[[], str]  # the path of the archive that the script needs on a bare node
@@ -87,6 +86,10 @@ class Backend(ABC):
         """Raise `InputError` if this backend cannot work here."""
         return None
 
+    def take_pilot_options(self, options: Mapping[str, str]) -> bool:
+        """A task file's submit commands for HTCondor pilots. Returns whether they are used."""
+        return False
+
     def describe(self, request: PilotRequest, count: int) -> str:
         """What `submit` would hand the batch system, for `--dry-run`."""
         return ""
@@ -97,9 +100,8 @@ class Backend(ABC):
             self.cancel(request, ids)
 
     @property
-    def largest(self) -> Room:
-        """The most that one of its workers can be made to offer."""
-        return Room(self.slots or ANY, self.memory or ANY, ANY if self.gpus is None else self.gpus)
+    def sizes(self) -> Sizes:
+        return Sizes(self.slots, self.memory, self.disk, self.gpus, self.walltime)
 
     def run(self, argv: Sequence[str], text: str = "", cwd: str | None = None) -> str:
         """Run a batch command with `text` as its input, and return its output."""

@@ -12,13 +12,13 @@ import shlex
 import socket
 import socketserver
 import sys
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from ..protocol import VERSION
+from ..threads import start_thread
 from . import runtime
 from .backend import Backend
 
@@ -58,15 +58,16 @@ class Bootstrap:
             # In braces, so that a shell which reads it from stdin has read all before it starts.
             return f"#!/bin/sh\n{{\n{head}{file.read()}}}\n"
 
-    def listen(self, host: str, port: int) -> int:
+    def listen(self, host: str, failed: Callable[[BaseException], object], port: int) -> int:
         self._server = server = _Server(host, port, self)
-        threading.Thread(target=server.serve_forever, name="farm-runtime", daemon=True).start()
+        self._thread = start_thread("runtime", server.serve_forever, failed)
         return int(server.server_address[1])
 
     def close(self) -> None:
         if self._server:
             self._server.shutdown()
             self._server.server_close()
+            self._thread.join()
 
 
 class _Server(socketserver.ThreadingTCPServer):

@@ -13,14 +13,13 @@ from types import ModuleType
 from typing import Any
 
 from ..host import is_pythons_own
-from ..protocol import MODULES
-from ..server.functions import Blob, blob_of
 
 MOST_MODULE_BYTES = 64 << 20
 
 
 class OwnModules:
-    """`blobs` go with every function. A slot starts a new process when they differ."""
+    """`path_change` and `archive` go with every function, if they are not empty. A slot starts a
+    new process when they differ."""
 
     def __init__(self, local: bool, path: list[str]) -> None:
         self._local, self._path = local, path  # as the master began, and so as workers know it
@@ -28,25 +27,23 @@ class OwnModules:
         self._imported = 0
         self._namespaces: list[dict[str, Any]] = []
         self._specs: list[Any] = []  # `importlib.reload` replaces these
-        self._changes: list[Blob] = []
-        self.blobs: list[Blob] = []
+        self.path_change = self.archive = b""
 
     def refresh(self) -> bool:
-        """Whether `blobs` have changed."""
+        """Whether either has changed."""
         specs = [namespace.get("__spec__") for namespace in self._namespaces]
-        own = self._own
+        own, before = self._own, (self.path_change, self.archive)
         if sys.path != self._path:
             self._path, self._own = list(sys.path), _own_path(sys.path)
         if own != self._own or not all(map(is_, specs, self._specs)):
-            self._changes = [blob_of("path", pickle.dumps((self._own, os.urandom(8))))]
+            self.path_change = pickle.dumps((self._own, os.urandom(8)))
         elif len(sys.modules) == self._imported:
             return False
-        self._imported, before = len(sys.modules), self.blobs
+        self._imported = len(sys.modules)
         self._namespaces = list(_own_namespaces())
         self._specs = [namespace.get("__spec__") for namespace in self._namespaces]
-        zipped = [] if self._local else [blob_of("modules", _zip_modules(), MODULES)]
-        self.blobs = [*self._changes, *zipped]
-        return self.blobs != before
+        self.archive = b"" if self._local else _zip_modules()
+        return (self.path_change, self.archive) != before
 
 
 def _is_own(path: str) -> bool:

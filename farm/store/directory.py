@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from ..task import InputError
 from .database import Database, open_to_write
 from .lease import Lease
+
+Stream = bytes | str | None  # its bytes, or the text "OFFSET SIZE" of its place in `output`
 
 
 class RunDirectory:
@@ -22,6 +25,7 @@ class RunDirectory:
         self.output = self / "output"  # streams too large for the database, end to end
         self.incoming = self / "incoming"  # files on their way in
         self.lease = Lease(self / "lease")
+        self._appending = threading.Lock()
 
     def __truediv__(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -70,16 +74,19 @@ class RunDirectory:
     def append_output(self, path: str) -> str:
         """Move a file's bytes to the end of `output`, and say where they are."""
         size = os.path.getsize(path)
-        if not os.path.exists(self.output):
-            os.rename(path, self.output)
-            return f"0 {size}"
-        with open(path, "rb") as source, open(self.output, "ab") as target:
-            offset = target.tell()
+        with self._appending:  # only to reserve the room, so that a long copy holds up no other
+            if not os.path.exists(self.output):
+                os.rename(path, self.output)
+                return f"0 {size}"
+            offset = os.path.getsize(self.output)
+            os.truncate(self.output, offset + size)
+        with open(path, "rb") as source, open(self.output, "r+b") as target:
+            target.seek(offset)
             shutil.copyfileobj(source, target, 1 << 20)
         os.unlink(path)
         return f"{offset} {size}"
 
-    def read_stream(self, stream: bytes | str | None, tail: int = 0) -> Iterator[bytes]:
+    def read_stream(self, stream: Stream, tail: int = 0) -> Iterator[bytes]:
         """A stream as the database holds it, in chunks; or only its last `tail` bytes."""
         if not isinstance(stream, str):
             yield (stream or b"")[-tail:]

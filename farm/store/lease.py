@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
+from ..threads import start_thread
+
 TOUCH_SECONDS = 10
 EXPIRY_SECONDS = 60  # for a holder on another host
 
@@ -28,9 +30,10 @@ class Lease:
     def __init__(self, path: str) -> None:
         self._path = path
         self._released = threading.Event()
-        self._toucher = threading.Thread(target=self._touch, name="farm-lease", daemon=True)
+        self._toucher: threading.Thread | None = None
         self._text = ""
         self.lost = False  # another host took it over while this process was suspended
+        self.error: BaseException | None = None  # why it is no longer kept up
 
     def holder(self) -> Holder | None:
         """Whoever holds it and lives."""
@@ -60,12 +63,13 @@ class Lease:
                 if holder := self.holder():
                     return holder
                 self._clear_stale()
-        self._toucher.start()
+        self._toucher = start_thread("lease", self._touch, self._failed)
         return None
 
     def release(self) -> None:
         self._released.set()
-        self._toucher.join()
+        if self._toucher:
+            self._toucher.join()
         with suppress(FileNotFoundError):
             if self._read() == self._text:
                 os.unlink(self._path)
@@ -88,8 +92,11 @@ class Lease:
                 os.unlink(turn)
 
     def _read(self) -> str:
-        with open(self._path) as file:
+        with open(self._path, errors="replace") as file:
             return file.read()
+
+    def _failed(self, error: BaseException) -> None:
+        self.error = error
 
     def _touch(self) -> None:
         while not self._released.wait(TOUCH_SECONDS):

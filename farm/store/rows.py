@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..core.records import STRIDE
 from ..placeholders import for_attempt, member
 from ..protocol import unpack
 from ..task import Result
-from .directory import RunDirectory
+from .directory import RunDirectory, Stream
+from .numbers import STRIDE
 
 MOST_TEXT_BYTES = 1_000_000
 _decode = json.JSONDecoder().raw_decode
@@ -27,10 +27,10 @@ class Row(NamedTuple):
     exit_code: int | None = None
     reason: str | None = None
     attempts: int | None = None
-    stdout: bytes | str | None = None
-    stderr: bytes | str | None = None
+    stdout: Stream = None
+    stderr: Stream = None
     files: bytes | None = None
-    value: bytes | str | None = None
+    value: Stream = None
     started: float | None = None
     seconds: float | None = None
     cpu_seconds: float | None = None
@@ -38,14 +38,22 @@ class Row(NamedTuple):
     worker: str | None = None
     host: str | None = None
 
+    @property
+    def member(self) -> int:
+        return self.task % STRIDE
+
+    @property
+    def id(self) -> str:
+        return task_id(self.line_id, self.members, self.task)
+
     def result(self, run: RunDirectory) -> Result:
-        task = member(self.spec, self.task % STRIDE)
+        task = member(self.spec, self.member)
         if b"{attempt}" in self.spec:
             task = for_attempt(task, (self.attempts or 1) - 1)
-        stdout, cut_out = _text(run, self.stdout)
-        stderr, cut_err = _text(run, self.stderr)
+        stdout, cut_out = text_of(run, self.stdout)
+        stderr, cut_err = text_of(run, self.stderr)
         return Result(
-            member_id(self.line_id, self.members, self.task),
+            self.id,
             task.stage,
             task.call or task.cmd,
             self.state,
@@ -66,11 +74,29 @@ class Row(NamedTuple):
         )
 
 
-def unfinished(head: Sequence[Any], task: int, running: bool) -> Row:
-    return Row(head[0], head[1], head[2], task, "running" if running else "waiting")
+class Page(NamedTuple):
+    rows: Sequence[Row]
+    after: Sequence[int] | None  # with which to ask for the next page; None after the last
 
 
-def member_id(line_id: str | int, count: int | None, task: int) -> str:
+class History(NamedTuple):
+    now: Row
+    earlier: Sequence[Row]  # attempts
+
+
+class Cause(NamedTuple):
+    """Failures that are alike."""
+
+    tasks: int
+    sample: Row
+
+
+class Causes(NamedTuple):
+    commonest: Sequence[Cause]
+    other_tasks: int
+
+
+def task_id(line_id: str | int, count: int | None, task: int) -> str:
     return str(line_id) if count is None else f"{line_id}.{task % STRIDE}"
 
 
@@ -78,11 +104,10 @@ def _value(data: bytes) -> Any:
     return _decode(data.decode())[0]
 
 
-def as_text(data: bytes) -> tuple[str, bool]:
+def text_of(run: RunDirectory, stream: Stream) -> tuple[str, bool]:
     """The start of a stream as text, and whether that differs from its bytes."""
+    if not stream:
+        return "", False
+    data = next(run.read_stream(stream))
     text = data[:MOST_TEXT_BYTES].decode(errors="replace")
     return text, text.encode() != data
-
-
-def _text(run: RunDirectory, stream: bytes | str | None) -> tuple[str, bool]:
-    return as_text(next(run.read_stream(stream))) if stream else ("", False)

@@ -1,8 +1,8 @@
 """Where a run's time went, in a size that does not grow with the run.
 
 Time is cut into `STEPS`, workers are gathered into at most `MOST_LANES`, and only the
-`MOST_STAGES` largest stages are told apart. SQL does the adding up, since a live master waits for
-it. An attempt takes as many slots as its task has `cpus`.
+`MOST_STAGES` largest stages are told apart. SQL does the adding up, since that leaves the GIL to a
+live master. An attempt takes as many slots as its task has `cpus`.
 """
 
 from collections import Counter, defaultdict
@@ -11,8 +11,8 @@ from itertools import accumulate
 from sqlite3 import Cursor
 from typing import Any, NamedTuple
 
-from ..core.records import STRIDE
 from .database import Database
+from .numbers import STRIDE
 
 STEPS, MOST_LANES, MOST_STAGES = 300, 40, 5
 # Where the bars of each histogram begin: from a microsecond to 11 days, and from 1 MB to 1 TB.
@@ -21,7 +21,6 @@ EDGES = {
     "max_rss_bytes": [2 ** (k / 4) for k in range(80, 161)],
 }
 
-_PLANNED_ENDS = "dismissed", "the run ended"  # of a worker; any other may have cut attempts short
 _KINDS = "failed", "rerun", "other", *(f"stage{n}" for n in range(MOST_STAGES))
 _ONCE = "LIMIT -1"  # keeps a subquery whole, so that its columns are worked out once a row
 _LINES = f"LEFT JOIN lines ON line = task / {STRIDE}"
@@ -45,6 +44,7 @@ class _Worker(NamedTuple):
     joined: float
     left_at: float | None
     why: str | None
+    planned: bool | None  # any other end may have cut attempts short
     interrupted: int  # attempts that it was running when it left
     last_start: float
     last_end: float
@@ -121,7 +121,7 @@ class _Start:
             self._span(lane, "present", worker.slots, joined, left)
             last = max(worker.last_start, joined)
             empty = max(worker.slots * (left - last) - worker.overhang, 0)
-            lost = worker.interrupted or worker.why not in (None, *_PLANNED_ENDS)
+            lost = worker.interrupted or (worker.why and not worker.planned)
             if unfinished or lost or worker.left_at is None:
                 self.spent["unrecorded"] += empty
                 lane.add("unrecorded", worker.slots, self._step(last), self._step(left))
@@ -164,7 +164,8 @@ class _Start:
                 SELECT worker, count(*) AS attempts FROM history
                 WHERE state = 'interrupted' AND loan >= :loan GROUP BY worker)
             SELECT worker, name, host, slots, coalesce(submitted, joined), joined, left_at, why,
-                coalesce(attempts, 0), coalesce(last, joined), coalesce(ended, 0), coalesce(hang, 0)
+                planned, coalesce(attempts, 0), coalesce(last, joined), coalesce(ended, 0),
+                coalesce(hang, 0)
             FROM workers LEFT JOIN tails USING (worker) LEFT JOIN cut USING (worker)
             WHERE last OR worker IN (SELECT worker FROM bundles WHERE loan >= :loan) {present}
             ORDER BY worker"""

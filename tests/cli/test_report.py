@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from harness import until
 
-from farm.core.records import STRIDE
 from farm.protocol import pack, unpack
 from farm.store.database import open_to_write
+from farm.store.numbers import STRIDE
 from farm.store.timeline import MOST_LANES, STEPS, summarize
 
 BEGAN = 1_800_000_000.0
@@ -86,7 +86,10 @@ def add_line(db, line, count, stage, **fields):
 
 def add_worker(db, number, slots, submitted, joined, left, why="dismissed"):
     times = BEGAN + submitted, BEGAN + joined, BEGAN + left
-    db.insert("INSERT INTO workers", [(number, f"w{number}", "", "", 0, slots, *times, why)])
+    db.insert(
+        "INSERT INTO workers",
+        [(number, f"w{number}", "", "", 0, slots, *times, why, "", why == "dismissed")],
+    )
     db.insert("INSERT INTO bundles", [((1 << 32) + number, number, BEGAN + joined, 1)])
 
 

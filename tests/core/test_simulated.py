@@ -4,8 +4,13 @@ import pytest
 
 from benchmarks.simulator.faults import Scenario
 from benchmarks.simulator.figures import MOST_BUNDLES, TASKS, simulate
-from benchmarks.simulator.master import SimulatedMaster
-from farm.core.records import Stage
+from farm.core import sessions
+from farm.core.work import Work
+from farm.core.workers import Workers
+from farm.loading.reuse import Reuse
+from farm.protocol import Ack
+from farm.service.recorder import Recorder
+from farm.store.attempts import AttemptTables
 from workers.ledger import Ledger
 
 
@@ -24,39 +29,55 @@ def test_promises_hold_under_faults(first):
         print("seed", seed)
         scenario = Scenario(seed)
         scenario.run()
-        assert len(scenario.master.results) == sum(a.count for a in scenario.world.arrays)
+        assert len(scenario.referee.results) == sum(a.count for a in scenario.world.arrays)
 
 
-def assert_caught(words, master_type=SimulatedMaster):
+def assert_caught(words):
     with pytest.raises(AssertionError, match=words):
         for seed in range(400):
-            Scenario(seed, master_type).run()
+            Scenario(seed).run()
 
 
-def test_acknowledging_before_the_commit_is_caught():
-    class Hasty(SimulatedMaster):
-        """Commits each step's actions at the next step, so a crash loses the last."""
+def test_acknowledging_before_the_commit_is_caught(monkeypatch):
+    def commit(self, *arguments, real=Recorder.commit, **options):
+        self.must_commit = False  # so that it is only done now and then
+        real(self, *arguments, **options)
 
-        unsaved = None
+    monkeypatch.setattr(Recorder, "commit", commit)
+    assert_caught("runs again|too soon|are reused")
 
-        def commit(self, actions):
-            if self.unsaved and self.unsaved[0] == self.starts:
-                super().commit(self.unsaved[1])
-            self.unsaved = self.starts, actions
-            if self.finished or actions.left or actions.tried or actions.closed:
-                super().commit(actions)
-                self.unsaved = None
-            for _, outcome, _ in actions.ended:  # so that only a lost commit is objected to
-                if outcome.failure is None:
-                    self.world.observer.succeeded.add(outcome.task)
 
-    assert_caught("runs again|too soon", Hasty)
+def test_acknowledging_before_the_files_are_placed_is_caught(monkeypatch):
+    def acknowledgement(worker, pace, real=sessions._acknowledgement):
+        ack = real(worker, pace)
+        return ack if worker.doubts else Ack(ack.heard, worker.link.heard, pace)
+
+    monkeypatch.setattr(sessions, "_acknowledgement", acknowledgement)
+    assert_caught("runs again")
+
+
+def test_forgetting_loans_on_resuming_is_caught(monkeypatch):
+    monkeypatch.setattr(AttemptTables, "take_loans", lambda *_: [])
+    assert_caught("runs again")
+
+
+def test_reusing_what_came_after_a_task_that_runs_again_is_caught(monkeypatch):
+    monkeypatch.setattr(Reuse, "sift", lambda self, tasks, _, real=Reuse.sift: real(self, tasks, 0))
+    assert_caught("are reused")
+
+
+def test_cancelling_a_neighbour_is_caught(monkeypatch):
+    def cancel(self, spans, reach, real=Workers.cancel):
+        real(self, [(kind, range(span.start, span.stop + 1)) for kind, span in spans], reach)
+
+    monkeypatch.setattr(Workers, "cancel", cancel)
+    assert_caught("cancelled, unasked")
 
 
 def test_giving_back_a_task_that_has_started_is_caught(monkeypatch):
     def report(self, now, real=Ledger.report):
         if self._recalled:
-            self._returned += [job[:2] for job in self.running.values()]
+            self._returned += [(job.task, job.loan) for job in self.running.values()]
         return real(self, now)
 
     monkeypatch.setattr(Ledger, "report", report)
@@ -73,5 +94,5 @@ def test_starting_tasks_after_a_long_silence_is_caught(monkeypatch):
 
 
 def test_ignoring_a_limit_is_caught(monkeypatch):
-    monkeypatch.setattr(Stage, "lent", property(lambda _: 0, lambda *_: None))
+    monkeypatch.setattr(Work, "set_limit", lambda *_: None)
     assert_caught("over a limit")

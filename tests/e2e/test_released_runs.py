@@ -14,7 +14,7 @@ ARCHIVES = sorted(Path(__file__).with_name("released").glob("format-*.tar.gz"))
 
 
 def test_the_current_format_has_an_archive():
-    from farm.store.database import FORMAT_VERSION
+    from farm.store.schema import FORMAT_VERSION
 
     assert f"format-{FORMAT_VERSION}.tar.gz" in [archive.name for archive in ARCHIVES]
 

@@ -43,7 +43,7 @@ def state():
     return handlers, logging.root.handlers[:], logging.root.level, sys.excepthook, sys.path[:]
 before = state()
 import farm
-assert not {"zmq", "click", "msgspec", "farm.server"} & set(sys.modules)
+assert not {"zmq", "click", "msgspec", "farm.service"} & set(sys.modules)
 with farm.Master(progress=True) as master:
     master.submit(abs, 1).result()
     assert state() == before
@@ -51,10 +51,10 @@ assert threading.enumerate() == [threading.main_thread()]
 """)
 
 
-def test_a_worker_loads_neither_the_server_nor_click():
+def test_a_worker_loads_neither_the_service_nor_click():
     script = "import sys, farm.workers.agent; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"click", "msgspec", "sqlite3", "farm.server", "farm.core"} & set(loaded)
+    assert not {"click", "msgspec", "sqlite3", "farm.service", "farm.core"} & set(loaded)
 
 
 HOLDER = """

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ...store.directory import write_private
@@ -39,6 +39,11 @@ class HTCondor(Backend):
                 raise InputError(
                     f"--setup-input {url}: write spaces, commas and $ as %20, %2C, %24"
                 )
+
+    def take_pilot_options(self, options: Mapping[str, str]) -> bool:
+        self.submit_options = {**options, **self.submit_options}
+        self.check()
+        return True
 
     def describe(self, request: PilotRequest, count: int) -> str:
         # Every path here is relative, so that none of the user's can be read as a macro.

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ... import host
-from ...core.pilots import LOCAL
 from ..backend import Backend, Pilot, PilotRequest
 
 
@@ -65,7 +64,7 @@ class Local(Backend):
         self.cancel(request, list(self._children))
 
     def _start(self, request: PilotRequest, place: int) -> str:
-        id, (slots, memory, gpus) = LOCAL + os.urandom(4).hex(), self.largest
+        id, (slots, memory, gpus) = f"local-{os.urandom(4).hex()}", self.sizes.largest
         scratch = host.scratch_path(id)  # the worker makes it, once it has a keeper to remove it
         options = {
             "pilot": id,
