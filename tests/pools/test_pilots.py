@@ -36,6 +36,13 @@ class Pool:
         self.name, self.farm, self.monkeypatch = name, farm, monkeypatch
 
     def options(self, workers, *more):
+        if self.name == "htcondor":
+            # Or a pilot may get a larger slot that another test has just freed, and fill it.
+            more = (
+                "--submit-option",
+                "requirements=PartitionableSlot =?= true || TARGET.Cpus == RequestCpus",
+                *more,
+            )
         return ["--backend", self.name, "--listen", "127.0.0.1", "--workers", workers, *more]
 
     @property
