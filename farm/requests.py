@@ -28,14 +28,19 @@ class RunEnded(RuntimeError):
     """There is no master any more to take a request."""
 
 
-class Subscriber(Protocol):
-    """Waits for tasks. It is called outside the loop, once what it is told is committed."""
+class Subscriber:
+    """Waits for tasks. It is told outside the loop, once what it is told is committed."""
 
     def ended(self, rows: Iterable[Row]) -> None:
         """`rows` may be lazy, if none of them had an attempt."""
 
     def abandon(self, error: BaseException | None) -> None:
         """The run has ended, with this error if any, and nothing more will come."""
+
+    def is_quick(self, rows: Iterable[Row]) -> bool:
+        """Whether `ended` would neither read a file nor run users' code, so that the loop itself
+        may call it. That spares a round trip the waking of one more thread."""
+        return False
 
 
 class Added(NamedTuple):

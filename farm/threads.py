@@ -7,11 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
+from queue import SimpleQueue
 
 # For waits in a user's thread. Python runs a signal's handler only once the main thread wakes, and
 # the kernel may have given the signal to a thread of some library.
 WAKE_SECONDS = 0.25
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+_MUST_START_EARLY = sys.version_info[:2] == (3, 12)  # no thread starts in `atexit`, where runs end
 
 Job = Callable[[], object]
 Failed = Callable[[BaseException], object]
@@ -26,10 +29,7 @@ def start_thread(name: str, job: Job, failed: Failed) -> threading.Thread:
 
     def run() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        try:
-            job()
-        except BaseException as error:
-            failed(error)
+        _try(job, failed)
 
     thread = threading.Thread(target=run, name=f"farm-{name}", daemon=True)
     thread.start()
@@ -47,14 +47,50 @@ def taking_signals() -> Iterator[None]:
 
 
 class Lane:
-    """Runs jobs one after another, on threads that are started as they are needed.
+    """Runs jobs one after another, in a thread that is started when it is first needed.
 
-    With a `width` above 1, a job that has run for `patience` seconds no longer holds up the next.
     `failed` is told of whatever a job raises, and the lane goes on.
     """
 
-    def __init__(self, name: str, failed: Failed, width: int = 1, patience: float = 0.0) -> None:
-        self._name, self._failed, self._width, self._patience = name, failed, width, patience
+    def __init__(self, name: str, failed: Failed) -> None:
+        self._name, self._failed = name, failed
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
+        self._is_closed = self._is_dropping = False
+        if _MUST_START_EARLY:
+            self._start()
+
+    def run(self, job: Job) -> None:
+        self._jobs.put(job)
+        if self._thread is None:
+            self._start()
+
+    def close(self, finish: bool) -> None:
+        """Waits for the job that runs; with `finish`, also for those that have not begun."""
+        with self._starting:
+            self._is_closed, self._is_dropping = True, not finish
+        self._jobs.put(None)
+        if self._thread:
+            self._thread.join()
+
+    def _start(self) -> None:
+        with self._starting:
+            if self._thread is None and not self._is_closed:
+                self._thread = start_thread(self._name, self._work, self._failed)
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) and not self._is_dropping:
+            _try(job, self._failed)
+            del job  # or what it holds would be kept until the next one
+
+
+class PatientLane:
+    """A `Lane` in which a job that has run for `patience` seconds no longer holds up the next."""
+
+    def __init__(self, name: str, failed: Failed, most_threads: int, patience: float) -> None:
+        self._name, self._failed = name, failed
+        self._most_threads, self._patience = most_threads, patience
         self._jobs: deque[Job] = deque()
         self._changed = threading.Condition(threading.Lock())
         self._threads: list[threading.Thread] = []
@@ -63,7 +99,7 @@ class Lane:
         self._next_at = 0.0  # when another may begin beside that one
         self._is_timed = False  # an idle thread waits for that moment
         self._is_closed = False
-        if sys.version_info[:2] == (3, 12):  # it starts none in `atexit`, where a run may finish
+        if _MUST_START_EARLY:
             self._start()
 
     def run(self, job: Job) -> None:
@@ -72,23 +108,20 @@ class Lane:
                 self._jobs.append(job)
                 self._call_thread()
 
-    def close(self, finish: bool) -> None:
-        """Take no more jobs. Without `finish`, those that have not begun are dropped."""
+    def close(self, finish: bool, seconds: float = inf) -> None:
+        """As for a `Lane`, but it waits at most `seconds`, and never in one of its own jobs."""
         with self._changed:
             self._is_closed = True
             if not finish:
                 self._jobs.clear()
             self._changed.notify_all()
-
-    def join(self, seconds: float = float("inf")) -> None:
-        """Wait for the threads of a closed lane to end, unless this is one of them."""
         deadline = time.monotonic() + seconds
         for thread in () if threading.current_thread() in self._threads else self._threads:
             while thread.is_alive() and time.monotonic() < deadline:
                 thread.join(WAKE_SECONDS)
 
     def _call_thread(self) -> None:
-        if not self._idle and len(self._threads) < self._width:
+        if not self._idle and len(self._threads) < self._most_threads:
             self._start()
         elif not self._is_timed:
             self._changed.notify()
@@ -103,11 +136,8 @@ class Lane:
 
     def _work(self) -> None:
         while job := self._take():
-            try:
-                job()
-            except BaseException as error:
-                self._failed(error)
-            del job  # or what it holds would be kept until the next one
+            _try(job, self._failed)
+            del job
             with self._changed:
                 self._idle += 1
                 if self._latest == threading.get_ident():
@@ -133,3 +163,10 @@ class Lane:
             if self._jobs:
                 self._call_thread()
             return job
+
+
+def _try(job: Job, failed: Failed) -> None:
+    try:
+        job()
+    except BaseException as error:
+        failed(error)

@@ -1,7 +1,4 @@
-"""Where results meet their callers: a future for one, and a collector for many.
-
-Each is a `Subscriber`, and is told in the service's thread for deliveries.
-"""
+"""Where results meet their callers: a future for one, and a collector for many."""
 
 import logging
 import threading
@@ -16,23 +13,23 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from ..core.events import Reach
-from ..requests import Cancel, IsLent, RunEnded
+from ..requests import Cancel, IsLent, RunEnded, Subscriber
 from ..service.service import Service
 from ..store.rows import Row, text_of
 from ..task import Result
-from ..threads import WAKE_SECONDS, Lane, taking_signals
-from .pickling import outcome
+from ..threads import WAKE_SECONDS, PatientLane, taking_signals
+from .pickling import is_plain, outcome
 
 T = TypeVar("T")
 
 
-class FarmFuture(Future[T]):
+class FarmFuture(Future[T], Subscriber):
     """Counts as running once it is lent. Underneath it stays pending until it ends, since a lent
     task may yet be taken back."""
 
     task = 0
 
-    def __init__(self, service: Service, callbacks: Lane) -> None:
+    def __init__(self, service: Service, callbacks: PatientLane) -> None:
         super().__init__()
         self._service, self._callbacks = service, callbacks
 
@@ -104,6 +101,12 @@ class CallFuture(FarmFuture[T]):
     stdout = stderr = ""
     altered = False
 
+    def is_quick(self, rows: Iterable[Row]) -> bool:
+        if not isinstance(rows, list):
+            return False
+        (row,) = rows
+        return not (row.reason or row.stdout or row.stderr) and is_plain(row.value)
+
     def _resolve(self, row: Row) -> None:
         if row.stdout or row.stderr:
             self.stdout, cut_out = text_of(self._service.run, row.stdout)
@@ -116,7 +119,7 @@ class CallFuture(FarmFuture[T]):
             self.set_exception(error)
 
 
-class _Collector:
+class _Collector(Subscriber):
     """Gathers what ends, for one consumer."""
 
     def __init__(self, service: Service) -> None:

@@ -37,7 +37,7 @@ from ..service.service import Service, Settings
 from ..software.modules import OwnModules
 from ..store.directory import RunDirectory
 from ..task import InputError, Line, Result, Task, parse_seconds
-from ..threads import Lane
+from ..threads import PatientLane
 from .futures import CallCollector, CallFuture, ResultCollector, TaskFuture
 from .pickling import Packer, Shared, outcome
 from .progress import ProgressDisplay, say
@@ -80,7 +80,7 @@ class Master(Executor):
         self._lock = threading.RLock()  # so that calls are numbered and sent in one order
         self._next_calls: dict[str, range] = {}  # by function: from its first task up to its next
         self._is_shut = False
-        self._callbacks = Lane("callbacks", print, MOST_CALLBACK_THREADS, CALLBACK_SECONDS)
+        self._callbacks = PatientLane("callbacks", print, MOST_CALLBACK_THREADS, CALLBACK_SECONDS)
         self._display = ProgressDisplay() if progress else None
         settings = Settings(*times, listen, advertise, fresh, is_temporary=run_dir is None)
         self.run_dir = os.fspath(run_dir or tempfile.mkdtemp(prefix="farm-", suffix=".farm"))
@@ -195,7 +195,7 @@ class Master(Executor):
         if wait:
             try:
                 self._service.wait()
-                self._callbacks.join()
+                self._callbacks.close(finish=True)
             except BaseException:
                 self.stop()
                 raise
@@ -205,7 +205,7 @@ class Master(Executor):
         self._is_shut = True
         self._service.tell(Stop())
         self._service.wait()
-        self._callbacks.join(seconds=1)
+        self._callbacks.close(finish=True, seconds=1)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._service.is_inherited:  # the run is the parent's, and goes on
@@ -219,7 +219,7 @@ class Master(Executor):
         self.__exit__(getattr(sys, "last_type", None), None, None)
 
     def _closed(self) -> None:
-        self._callbacks.close(finish=True)
+        self._callbacks.close(finish=True, seconds=0)
         if self._display:
             self._display.stop()
         atexit.unregister(self._at_exit)

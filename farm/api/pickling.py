@@ -23,6 +23,7 @@ from ..requests import Call, Code
 from ..software.modules import OwnModules
 
 _PLAIN = frozenset((int, float, str, bytes, bool, complex, type(None)))
+_SMALL_BYTES = 1000
 _met = threading.local()  # the shared objects met while pickling
 _sent_classes = WeakSet[type]()
 
@@ -136,6 +137,11 @@ def _plus(code: Code, blobs: Sequence[Blob]) -> Code:
 def _module_blobs(modules: OwnModules) -> list[Blob]:
     both = blob_of("path", modules.path_change), blob_of("modules", modules.archive, MODULES)
     return [blob for blob in both if blob.data]
+
+
+def is_plain(pickled: bytes) -> bool:
+    """Whether it is small and names no class or function, so that loading it runs no code."""
+    return len(pickled) < _SMALL_BYTES and pickle.STACK_GLOBAL not in pickled
 
 
 def outcome(reason: str | None, pickled: Any) -> tuple[Any, BaseException | None]:

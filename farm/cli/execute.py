@@ -13,7 +13,7 @@ from .. import host
 from ..api import display
 from ..api.progress import ProgressDisplay, say
 from ..pilots.backend import Backend
-from ..requests import Add, Added, ResultsOf, RunEnded, Stop, Subscribe
+from ..requests import Add, Added, ResultsOf, RunEnded, Stop, Subscribe, Subscriber
 from ..service.service import Service, Settings, Summary
 from ..store.directory import RunDirectory, write_private
 from ..store.rows import Row
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     settings: Settings
 
 
-class _Printer:
+class _Printer(Subscriber):
     """For `--print`. It holds only numbers, since whoever reads may be slow."""
 
     def __init__(self, service: Service) -> None:
@@ -46,9 +46,6 @@ class _Printer:
 
     def ended(self, rows: Iterable[Row]) -> None:
         self._tasks.extend([row.task for row in rows if row.stdout])
-
-    def abandon(self, error: BaseException | None) -> None:
-        pass
 
     def print_ended(self) -> None:
         while self._tasks:

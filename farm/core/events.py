@@ -104,6 +104,7 @@ class InputsFound(Event):
     """The lookup that was asked for this kind is done."""
 
     kind: Kind
+    has_files: bool
 
 
 class ChunksRead(Event):
@@ -119,7 +120,7 @@ class UploadWritten(Event):
 
 class FilesPlaced(Event):
     accepted: Accepted
-    outcome: Outcome  # a failure, if they could not be
+    outcomes: Sequence[Outcome]  # some or all of those; each a failure if its files could not be
 
 
 # Pilots.

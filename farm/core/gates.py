@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .ranges import RangeMap, within
+from .ranges import RangeMap, as_ranges, within
 from .records import Gate, Group, Stage, Wait
 
 
@@ -58,11 +58,11 @@ class Gates:
             task in self._tasks or self._arrays.get(task) for task in tasks
         )
 
-    def ended(self, stage: Stage, tasks: range, succeeded: bool) -> None:
-        """Count tasks of one line."""
+    def ended(self, stage: Stage, tasks: Sequence[int], succeeded: bool) -> None:
         self.leave(stage, succeeded, len(tasks))
-        if self._arrays and (array := self._arrays.get(tasks.start)):
-            self.leave(array, succeeded, len(tasks))
+        for span in as_ranges(tasks) if self._arrays else ():
+            if array := self._arrays.get(span.start):
+                self.leave(array, succeeded, len(span))
         for task in within(tasks, self._tasks) if self._tasks else ():
             for group in self._tasks.pop(task):
                 self.leave(group, succeeded)

@@ -4,10 +4,13 @@ A failure on a worker that has had no success is provisional, for as long as ano
 show whose fault it is. At the third, one of them is tried on a worker that has had a success.
 """
 
+from collections.abc import Sequence
+
 from ..protocol import Outcome, Recall
 from .actions import Fate
 from .lending import Lender
 from .pool import Pool
+from .ranges import within
 from .records import LIMITED, Kind, Worker
 from .standing import Change, Standing
 from .work import Work
@@ -38,14 +41,14 @@ class Judge:
         self._proven.pop(worker, None)
         self._retry_doubts(worker, Fate.WORKER_LEFT)
 
-    def succeeded(self, worker: Worker, task: int) -> None:
+    def succeeded(self, worker: Worker, tasks: Sequence[int]) -> None:
         if not worker.successes:
             self._untried.pop(worker, None)
             self._proven[worker] = None
             self._hosts[worker.host] = True
-        worker.successes += 1
-        if self._trials and (suspect := self._trials.pop(task, None)):
-            self._bench(suspect)
+        worker.successes += len(tasks)
+        for task in within(tasks, self._trials) if self._trials else ():
+            self._bench(self._trials.pop(task))
 
     def failed(self, worker: Worker, kind: Kind, outcome: Outcome) -> None:
         self._untried.pop(worker, None)
@@ -54,7 +57,7 @@ class Judge:
         if suspect := self._trials.pop(outcome.task, None):
             self._uphold_doubts(suspect, Change.TRIAL_FAILED)
         if suspect or certain or worker.successes or worker.standing is Standing.CLEARED:
-            self._work.settle(worker, kind, outcome)
+            self._work.fail(worker, kind, outcome)
         elif worker.standing is Standing.BENCHED:
             self._work.retry(worker, kind, outcome, Fate.WORKER_BENCHED)
         elif worker.standing is Standing.GONE:
@@ -130,7 +133,7 @@ class Judge:
     def _uphold_doubts(self, worker: Worker, change: Change) -> None:
         """Its provisional failures count against their tasks."""
         for kind, outcome in self._take_doubts(worker):
-            self._work.settle(worker, kind, outcome)
+            self._work.fail(worker, kind, outcome)
         if worker.undergo(change):
             self._pool.file(worker)
 

@@ -47,7 +47,7 @@ class TaskQueue:
     def spans(self) -> Iterator[range]:
         """Its tasks in order, as ranges only."""
         for tasks in self.parts():
-            yield from [tasks] if isinstance(tasks, range) else as_ranges(tasks)
+            yield from as_ranges(tasks)
 
     def append(self, task: int) -> None:
         last = self._parts[-1] if self._parts else None
@@ -170,15 +170,17 @@ def overlap(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
-def within(span: range, tasks: Collection[int]) -> list[int]:
-    """Those of `tasks` that are in `span`, found by going through the smaller of the two."""
-    if len(span) <= len(tasks):
-        return [task for task in span if task in tasks]
-    return [task for task in tasks if task in span]
+def within(some: Sequence[int], others: Collection[int]) -> list[int]:
+    """The tasks that are in both. If `some` is a range, only the smaller is gone through."""
+    if isinstance(some, range) and len(some) > len(others):
+        return [task for task in others if task in some]
+    return [task for task in some if task in others]
 
 
 def as_ranges(tasks: Iterable[int]) -> list[range]:
     """The same numbers, with each run of consecutive ones as one range."""
+    if isinstance(tasks, range):
+        return [tasks]
     spans: list[range] = []
     for task in tasks:
         if spans and spans[-1].stop == task:

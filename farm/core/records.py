@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from enum import IntEnum, auto
 from math import inf
 from typing import Any, NamedTuple
@@ -46,14 +46,17 @@ class Stage(Group, eq=False):
     mean_seconds: float = 0.0
     spread_seconds: float = 0.0
 
-    def measure(self, seconds: float) -> None:
-        # A plain mean at first; then the last twenty or so, to follow durations that drift.
-        self.samples += 1
-        error = seconds - self.mean_seconds
-        weight = 0.05 if self.samples > 20 else 1 / self.samples
-        self.mean_seconds += weight * error
-        if self.samples > 1:
-            self.spread_seconds += weight * (abs(error) - self.spread_seconds)
+    def measure(self, durations: Iterable[float]) -> None:
+        samples, mean, spread = self.samples, self.mean_seconds, self.spread_seconds
+        for seconds in durations:
+            # A plain mean at first; then the last twenty or so, to follow durations that drift.
+            samples += 1
+            error = seconds - mean
+            weight = 0.05 if samples > 20 else 1 / samples
+            mean += weight * error
+            if samples > 1:
+                spread += weight * (abs(error) - spread)
+        self.samples, self.mean_seconds, self.spread_seconds = samples, mean, spread
 
     @property
     def high_seconds(self) -> float:
@@ -120,11 +123,11 @@ class Loan(NamedTuple):
 
 
 class Accepted(Struct, eq=False):
-    """An outcome that counts, while its files are being put in place."""
+    """Outcomes of one loan that count, while their files are being put in place."""
 
     loan: Loan
-    outcome: Outcome
-    link: Link  # of the session in which it came, with its uploads
+    outcomes: Sequence[Outcome]
+    link: Link  # of the session in which they came, with their uploads
     frame: int  # which cannot be acknowledged as saved until then
 
 

@@ -4,8 +4,6 @@ Handling an event only records facts. Lending is decided once, for all the event
 attributes may be read, as `why.py` does; only events change them.
 """
 
-from math import inf
-
 from . import events
 from .actions import Actions
 from .events import Event, Pilot
@@ -46,8 +44,10 @@ class Scheduler:
     @property
     def due(self) -> float:
         """When to decide again, even if nothing happens."""
-        polls = [inf] if self.stopping else [inf, *(group.due for group in self.groups.values())]
-        return min(self.now + self._tick_seconds, *polls)
+        due = self.now + self._tick_seconds
+        for group in () if self.stopping else self.groups.values():
+            due = min(due, group.due)
+        return due
 
     def handle(self, event: Event) -> None:
         work, workers = self.work, self._workers
@@ -58,7 +58,7 @@ class Scheduler:
             case events.FrameReceived():
                 workers.receive(event.peer, event.frame, self.now)
             case events.FilesPlaced():
-                workers.placed(event.accepted, event.outcome)
+                workers.placed(event.accepted, event.outcomes)
             case events.StageGrew():
                 work.grow(event.stage, event.to_run, event.reused, event.junctions)
             case events.TasksAdded():
@@ -71,7 +71,7 @@ class Scheduler:
             case events.GateMade():
                 work.gates.arm(event.gate, event.after, event.after_any)
             case events.InputsFound():
-                work.inputs_found(event.kind)
+                work.inputs_found(event.kind, event.has_files)
             case events.ChunksRead(worker, link, chunks):
                 if worker.link is link:
                     self.pool.send(worker, chunks)

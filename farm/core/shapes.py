@@ -69,8 +69,9 @@ class Sizes(NamedTuple):
     def misfit(self, kind: Kind) -> str:
         """Why no such pilot could run such a task; or nothing."""
         options = ("cpus", "--slots"), ("memory", "--memory"), ("gpus", "--gpus")
-        for (name, option), need, most in zip(options, kind.need, self.largest, strict=True):
-            if need > most:
+        limits = self.slots, self.memory, self.gpus
+        for (name, option), need, most in zip(options, kind.need, limits, strict=True):
+            if most is not None and need > most:
                 shown = [f"{n >> 20:,}M" if name == "memory" else n for n in (need, most)]
                 return (
                     f"larger than any worker: it needs {name} {shown[0]}, and a worker has "

@@ -69,7 +69,8 @@ class Work:
             while gate.relays:
                 self.gates.leave(gate.relays.pop(), succeeded=gate.spoiler is None)
 
-    def inputs_found(self, kind: Kind) -> None:
+    def inputs_found(self, kind: Kind, has_files: bool) -> None:
+        kind.has_files |= has_files
         tasks, next_lookups = self.lookups.finish(kind)
         self.actions.look_up += next_lookups
         self.ready.push(kind, tasks)
@@ -98,24 +99,24 @@ class Work:
         worker.ranks[loan.rank] = worker.ranks.get(loan.rank, 0) + cores
         loan.kind.stage.lent += len(tasks)
 
-    def release(self, worker: Worker, task: int) -> Loan:
-        loan = worker.held.pop(task)
-        _, _, kind, _, cores, rank = loan
-        if len(loans := self.loans.pop(task)) > 1:
-            self.loans[task] = tuple(other for other in loans if other is not loan)
+    def release(self, loan: Loan, tasks: Sequence[int]) -> None:
+        worker, cores = loan.worker, loan.cores * len(tasks)
+        for task in tasks:
+            del worker.held[task]
+            if len(loans := self.loans.pop(task)) > 1:
+                self.loans[task] = tuple(other for other in loans if other != loan)
         worker.load -= cores
-        if rank & LIMITED:
+        if loan.rank & LIMITED:
             worker.limited -= cores
-        if left := worker.ranks[rank] - cores:
-            worker.ranks[rank] = left
+        if left := worker.ranks[loan.rank] - cores:
+            worker.ranks[loan.rank] = left
         else:
-            del worker.ranks[rank]
-        kind.stage.lent -= 1
-        return loan
+            del worker.ranks[loan.rank]
+        loan.kind.stage.lent -= len(tasks)
 
     def take_back(self, worker: Worker, task: int) -> Loan:
         """Release an attempt that has no outcome."""
-        loan = self.release(worker, task)
+        self.release(loan := worker.held[task], [task])
         worker.uploading.discard(task)
         self.actions.released.append((task, loan.number))
         return loan
@@ -138,16 +139,21 @@ class Work:
             self.ready.push_front(kind, TaskQueue(sorted(numbers)))
             self._note_ready(kind)
 
-    def settle(self, worker: Worker, kind: Kind, outcome: Outcome) -> None:
-        """Count an attempt: it is the task's result, unless a retry is left."""
+    def succeed(self, worker: Worker, kind: Kind, outcomes: Sequence[Outcome]) -> None:
+        failures = self.failures
+        self.actions.ended += [Ended(worker, o, failures.get(o.task, 0) + 1) for o in outcomes]
+        self._end(kind, [outcome.task for outcome in outcomes], "succeeded")
+
+    def fail(self, worker: Worker, kind: Kind, outcome: Outcome) -> None:
+        """Count a failure against its task. It is the result, unless a retry is left."""
         task = outcome.task
-        failures = self.failures.get(task, 0)
-        if outcome.failure and failures < kind.retries:
-            self.failures[task] = failures + 1
+        attempts = self.failures.get(task, 0) + 1
+        if attempts <= kind.retries:
+            self.failures[task] = attempts
             self.retry(worker, kind, outcome, Fate.RETRIED)
         else:
-            self.actions.ended.append(Ended(worker, outcome, failures + 1))
-            self._end(kind, range(task, task + 1), "failed" if outcome.failure else "succeeded")
+            self.actions.ended.append(Ended(worker, outcome, attempts))
+            self._end(kind, [task], "failed")
 
     def discard(self, worker: Worker, outcome: Outcome, fate: Fate) -> None:
         """Keep an outcome as history only."""
@@ -182,7 +188,7 @@ class Work:
         if self.top_pushed is None or kind.rank > self.top_pushed:
             self.top_pushed = kind.rank
 
-    def _end(self, kind: Kind, tasks: range, state: str) -> None:
+    def _end(self, kind: Kind, tasks: Sequence[int], state: str) -> None:
         stage, count, succeeded = kind.stage, len(tasks), state == "succeeded"
         stage.ended[state] = stage.ended.get(state, 0) + count
         self.pending -= count
@@ -191,7 +197,6 @@ class Work:
             self.unsuccessful += count
         self.actions.stages.add(stage)
         self.gates.ended(stage, tasks, succeeded)
-        if self.judging or self.failures or self.cancelling:
-            for records in self.judging, self.failures, self.cancelling:
-                for task in within(tasks, records):
-                    del records[task]
+        for records in self.judging, self.failures, self.cancelling:
+            for task in within(tasks, records) if records else ():
+                del records[task]

@@ -70,14 +70,15 @@ class Workers:
                 return self._said_bye(worker, message)
         self._pool.file(worker)
 
-    def placed(self, accepted: Accepted, outcome: Outcome) -> None:
+    def placed(self, accepted: Accepted, outcomes: Sequence[Outcome]) -> None:
         worker, kind = accepted.loan.worker, accepted.loan.kind
-        del worker.placing[outcome.task]
-        self.placing -= 1
-        if outcome.failure:
-            self._judge.failed(worker, kind, outcome)
-        else:
-            self._work.settle(worker, kind, outcome)
+        self.placing -= len(outcomes)
+        for outcome in outcomes:
+            del worker.placing[outcome.task]
+            if outcome.failure:
+                self._judge.failed(worker, kind, outcome)
+        if successes := [outcome for outcome in outcomes if not outcome.failure]:
+            self._work.succeed(worker, kind, successes)
         self.changed[worker] = self._pool.speaking[worker] = None
 
     def restore(self, found: LoanFound) -> None:
@@ -206,10 +207,16 @@ class Workers:
         held = worker.held
         if held:
             worker.busy_at = now
+        by_loan: dict[Loan, dict[int, Outcome]] = {}
+        last = None
         for outcome in report.outcomes:
             loan = held.get(outcome.task)
             if loan is not None and loan.number == outcome.loan:
-                self._accept(worker, loan, outcome)
+                if loan is not last:
+                    last, outcomes = loan, by_loan.setdefault(loan, {})
+                outcomes.setdefault(outcome.task, outcome)
+        for loan, outcomes in by_loan.items():
+            self._accept(loan, outcomes)
         if report.returned:
             named = dict(report.returned)
             self._take_back(worker, [t for t in named if t in held and held[t].number == named[t]])
@@ -218,25 +225,40 @@ class Workers:
             self._pool.recalled.pop(worker, None)
         worker.running, worker.staging = report.running, report.staging
 
-    def _accept(self, worker: Worker, loan: Loan, outcome: Outcome) -> None:
+    def _accept(self, loan: Loan, by_task: dict[int, Outcome]) -> None:
         """The first outcome of a task is the one that counts. Its files are placed after that."""
-        work, task, kind = self._work, outcome.task, loan.kind
-        work.release(worker, task)
-        for other in work.loans.get(task, ()):
-            work.take_back(other.worker, task)
-            self._pool.send(other.worker, Cancel([task], kill=True))
-            self._pool.file(other.worker)
-        if outcome.failure is None:
-            kind.stage.measure(outcome.seconds)
-            self._judge.succeeded(worker, task)
-        if kind.has_files or outcome.failure or outcome.pieces or task in worker.uploading:
-            worker.uploading.discard(task)
-            worker.placing[task] = Accepted(loan, outcome, worker.link, worker.link.heard)
-            work.judging[task] = kind
-            self.placing += 1
-            work.actions.place.append(worker.placing[task])
-        else:
-            work.settle(worker, kind, outcome)
+        work, worker, kind, tasks = self._work, loan.worker, loan.kind, list(by_task)
+        work.release(loan, tasks)
+        for task in work.loans.keys() & tasks:
+            self._call_off(task)
+        if successes := [outcome for outcome in by_task.values() if not outcome.failure]:
+            kind.stage.measure([outcome.seconds for outcome in successes])
+            self._judge.succeeded(worker, [outcome.task for outcome in successes])
+        done, to_place = list[Outcome](), list[Outcome]()
+        for task, outcome in by_task.items():
+            if kind.has_files or outcome.failure or outcome.pieces or task in worker.uploading:
+                to_place.append(outcome)
+            else:
+                done.append(outcome)
+        if done:
+            work.succeed(worker, kind, done)
+        if to_place:
+            self._place(Accepted(loan, to_place, worker.link, worker.link.heard))
+
+    def _call_off(self, task: int) -> None:
+        """End the attempts of a task that are still out."""
+        for loan in self._work.loans[task]:
+            self._work.take_back(loan.worker, task)
+            self._pool.send(loan.worker, Cancel([task], kill=True))
+            self._pool.file(loan.worker)
+
+    def _place(self, accepted: Accepted) -> None:
+        worker, tasks = accepted.loan.worker, [outcome.task for outcome in accepted.outcomes]
+        worker.uploading.difference_update(tasks)
+        worker.placing.update(dict.fromkeys(tasks, accepted))
+        self._work.judging.update(dict.fromkeys(tasks, accepted.loan.kind))
+        self.placing += len(tasks)
+        self._work.actions.place.append(accepted)
 
     def _take_back(self, worker: Worker, tasks: list[int]) -> None:
         self._work.requeue([(task, self._work.take_back(worker, task).kind) for task in tasks])
@@ -255,7 +277,7 @@ class Workers:
         work, worker, again = self._work, departure.worker, []
         running = set(worker.running)
         for task in list(worker.held):
-            loan = work.release(worker, task)
+            work.release(loan := worker.held[task], [task])
             if task in running and not self.stopping:
                 outcome = Outcome(task, loan.number, Failure(Cause.WORKER, departure.reason))
                 work.actions.discarded.append(Discarded(worker, outcome, Fate.INTERRUPTED))

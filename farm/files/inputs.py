@@ -14,7 +14,13 @@ from .contents import Contents
 from .paths import is_glob, sandbox_name
 
 MOST_ENTRIES = 64  # in a message; more become a listing, which travels as a file does
+_NO_ENTRIES = pack([])
 _Inputs = tuple[tuple[str | None, str], ...]  # name, if one is given, and source
+
+
+def has_entries(files: bytes | None) -> bool:
+    """Of what `InputFinder.files` gave, which is an empty list if it only looked in vain."""
+    return bool(files) and files != _NO_ENTRIES
 
 
 def may_need_files(task: Task) -> bool:

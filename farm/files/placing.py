@@ -92,7 +92,9 @@ class Placer:
 
     def _place_attempt(self, returned: Returned) -> Placed:
         outcome, streams = returned.outcome, returned.upload.streams
-        failure, paths = outcome.failure, list[str]()
+        failure, paths, task = outcome.failure, list[str](), returned.task
+        if not (failure or streams or returned.upload.files or task.stdout or task.stderr):
+            return Placed(outcome)
         try:
             if not failure:
                 self._place_outputs(returned, paths)

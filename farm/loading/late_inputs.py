@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from ..core.records import Lookup
-from ..files.inputs import InputFinder
+from ..files.inputs import InputFinder, has_entries
 from ..placeholders import member
 from ..protocol import Entry
 from ..store.files import TaskFiles
@@ -33,11 +33,14 @@ class LateInputs:
         self._inherited = inherited  # the run's, which this brings up to date
         self._seen: set[Names] = set()
 
-    def look_up(self, tasks: Sequence[int], lookup: Lookup) -> None:
-        """Stores what it finds. A task whose files are wrong fails when it is lent."""
+    def look_up(self, tasks: Sequence[int], lookup: Lookup) -> bool:
+        """Stores what it finds, and returns whether that is any file of a task's own.
+
+        A task whose files are wrong fails when it is lent.
+        """
         rows, last = [], None
         for number, line in zip(tasks, self._store.lines.of(tasks), strict=True):
-            first = line.tasks.start
+            first = line.first
             if lookup is Lookup.BY_MEMBER:
                 rows.append(self._files(member(line.spec, number - first), number))
             elif line is not last:
@@ -45,6 +48,7 @@ class LateInputs:
                 if files.staged or files.refusal:
                     rows.append(files)
         self._store.files.set_for_tasks(rows)
+        return any(has_entries(row.staged) for row in rows)
 
     def _files(self, task: Task, number: int) -> TaskFiles:
         try:

@@ -156,4 +156,4 @@ class Loader:
         batch.loans, late_inputs = list(found.values()), self.late_inputs()
         for loan in batch.loans:
             if loan.kind.lookup is not Lookup.NONE:
-                late_inputs.look_up(loan.tasks, loan.kind.lookup)
+                loan.kind.has_files |= late_inputs.look_up(loan.tasks, loan.kind.lookup)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..core.ranges import TaskQueue
 from ..core.records import Kind, Lookup
 from ..core.shapes import Demand
-from ..files.inputs import InputFinder, files_vary, may_need_files
+from ..files.inputs import InputFinder, files_vary, has_entries, may_need_files
 from ..files.paths import is_glob
 from ..placeholders import destination, member
 from ..protocol import Room, unpack_entries
@@ -116,7 +116,8 @@ class Reading:
         self, task: Task, origin: str, size: int, files: bytes | None, lookup: Lookup
     ) -> _Alike:
         names, size = names_of(task), size_class(size + len(files or b""))
-        has_files = files != b"" or bool(task.stdout or task.stderr)
+        by_member = files is None and lookup is Lookup.NONE
+        has_files = has_entries(files) or by_member or bool(task.stdout or task.stderr)
         needs = task.cpus, task.memory, task.gpus, task.timeout
         key = task.stage, names, task.priority, task.retries, needs, size, has_files, lookup
         if (alike := self._alike.get(key)) and task.count != 0:

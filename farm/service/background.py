@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from ..threads import Failed, Job, Lane
+from ..threads import Failed, Job, Lane, PatientLane
 
 # The jobs of a lane run one after another, but for lookups, of which a slow one must not hold up
 # the rest. Each group of pilots has a lane too.
@@ -33,8 +33,10 @@ class Threads:
 
     def __init__(self, failed: Failed, groups: Iterable[str]) -> None:
         names = *WORK_LANES, DELIVERY, NOTES, *map(lane_of, groups)
-        self._lanes = {name: Lane(name, failed) for name in names}
-        self._lanes[LOOKUPS] = Lane(LOOKUPS, failed, _MOST_LOOKUPS, _LOOKUP_SECONDS)
+        self._lanes: dict[str, Lane | PatientLane] = {
+            LOOKUPS: PatientLane(LOOKUPS, failed, _MOST_LOOKUPS, _LOOKUP_SECONDS),
+            **{name: Lane(name, failed) for name in names if name != LOOKUPS},
+        }
 
     def run(self, lane: str, job: Job) -> None:
         self._lanes[lane].run(job)
@@ -46,4 +48,3 @@ class Threads:
     def close(self, lane: str, finish: bool) -> None:
         """Waits for the jobs that run; with `finish`, also for those that have not begun."""
         self._lanes[lane].close(finish)
-        self._lanes[lane].join()

@@ -22,7 +22,7 @@ from ..store.store import Store
 from ..task import Task, column_variable
 from .calls import Calls
 
-_PLAIN_RECIPE, _PLAIN_TASK = Recipe(), Task()
+_PLAIN_TASK = Task()
 
 
 class Description(Struct, gc=False):
@@ -96,10 +96,10 @@ class Descriptions:
         lines, last = self._store.lines.of(tasks), None
         elsewhere = [(t, line) for t, line in zip(tasks, lines, strict=True) if line.files is None]
         files = self._store.files.of_tasks(
-            list({key for task, line in elsewhere for key in (task, line.tasks.start)})
+            list({key for task, line in elsewhere for key in (task, line.first)})
         )
         for number, line in zip(tasks, lines, strict=True):
-            spec, first = line.spec, line.tasks.start
+            spec, first = line.spec, line.first
             index, attempt = number - first, self._failures.get(number, 0)
             if line is not last or b"{index}" in spec or b"{attempt}" in spec:
                 last, task = line, member(spec, index)
@@ -130,12 +130,17 @@ class Descriptions:
         )
 
 
+@lru_cache(64)
+def _plain_recipe(function: str) -> Recipe:
+    return Recipe(function=function)
+
+
 def _recipe(task: Task, entries: Sequence[Entry]) -> Recipe:
     env, sandboxed = task.env, task.is_sandboxed
     if task.columns:
         env = {column_variable(name): cell for name, cell in task.columns.items()} | (env or {})
-    if not (entries or sandboxed or env or task.cwd or task.call or task.stdout or task.stdin):
-        return _PLAIN_RECIPE
+    if not (entries or sandboxed or env or task.cwd or task.stdout or task.stdin):
+        return _plain_recipe(task.call or "")
     outputs = [(os.path.normpath(name), is_glob(name)) for name in task.outputs or ()]
     return Recipe(
         entries,

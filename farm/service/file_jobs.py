@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..core.actions import Actions, LookUp, Serve, Write
-from ..core.events import ChunksRead, Event, FilesPlaced, InputsFound, UploadWritten
+from ..core.events import ChunksRead, FilesPlaced, InputsFound, UploadWritten
 from ..core.records import Accepted, Worker
 from ..files.contents import Contents
 from ..files.placing import Placed, Placer, Returned
@@ -60,7 +60,7 @@ class FileJobs:
         for write in actions.write:
             run(UPLOADS, partial(self._write, write))
         if actions.place:
-            described = [(a, self._described[a.outcome[:2]]) for a in actions.place]
+            described = [(a, [self._described[o[:2]] for o in a.outcomes]) for a in actions.place]
             run(UPLOADS, partial(self._gather, described))
         for link in actions.ended_sessions:
             run(UPLOADS, partial(self._uploads.discard, link))
@@ -83,8 +83,8 @@ class FileJobs:
     # The rest runs outside the loop.
 
     def _look_up(self, late_inputs: LateInputs, look_up: LookUp) -> None:
-        late_inputs.look_up(look_up.tasks, look_up.kind.lookup)
-        self._mailbox.post([InputsFound(look_up.kind)])
+        has_files = late_inputs.look_up(look_up.tasks, look_up.kind.lookup)
+        self._mailbox.post([InputsFound(look_up.kind, has_files)])
 
     def _serve(self, order: Serve, allowed: dict[int, Allowed]) -> None:
         try:
@@ -99,28 +99,26 @@ class FileJobs:
         self._uploads.write(write.link, *write.put)
         self._mailbox.post([UploadWritten(write.worker, write.link)])
 
-    def _gather(self, attempts: list[tuple[Accepted, Description]]) -> None:
-        small = {}
-        for accepted, description in attempts:
-            outcome, line = accepted.outcome, description.line
-            returned = Returned(
-                outcome,
-                self._uploads.take(accepted.link, outcome),
-                task_id(line.id, line.count, outcome.task),
-                description.task,
-                description.recipe.files if description.is_stored else (),
-                description.is_stored,
-            )
-            if returned.upload.size > LARGE_BYTES:
-                self._background.run(COPYING, partial(self._place, {accepted: returned}))
-            else:
-                small[accepted] = returned
-        self._place(small)
+    def _gather(self, all_accepted: list[tuple[Accepted, list[Description]]]) -> None:
+        for accepted, descriptions in all_accepted:
+            small = []
+            for outcome, description in zip(accepted.outcomes, descriptions, strict=True):
+                line = description.line
+                returned = Returned(
+                    outcome,
+                    self._uploads.take(accepted.link, outcome),
+                    task_id(line.id, line.count, outcome.task),
+                    description.task,
+                    description.recipe.files if description.is_stored else (),
+                    description.is_stored,
+                )
+                if returned.upload.size > LARGE_BYTES:
+                    self._background.run(COPYING, partial(self._place, accepted, [returned]))
+                else:
+                    small.append(returned)
+            self._place(accepted, small)
 
-    def _place(self, attempts: dict[Accepted, Returned]) -> None:
-        events: list[Event] = []
-        all_placed = self._placer.place_all(attempts.values())
-        for accepted, placed in zip(attempts, all_placed, strict=True):
-            self._placed[placed.outcome[:2]] = placed
-            events.append(FilesPlaced(accepted, placed.outcome))
-        self._mailbox.post(events)
+    def _place(self, accepted: Accepted, attempts: list[Returned]) -> None:
+        all_placed = self._placer.place_all(attempts)
+        self._placed.update((placed.outcome[:2], placed) for placed in all_placed)
+        self._mailbox.post([FilesPlaced(accepted, [placed.outcome for placed in all_placed])])

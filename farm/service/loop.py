@@ -142,7 +142,9 @@ class Loop:
             self._send(frames)
             self._start_slow_work(actions)
             self.dispatch.answer()
-            return self._next_step(now)
+            due = self._next_step(now)
+        self.subscriptions.committed()  # last, as their threads then need not wait for the GIL
+        return due
 
     # In.
 
@@ -220,13 +222,12 @@ class Loop:
         queries = self.dispatch.queries
         self._recorder.commit(now, self.live.totals, force=any(q.is_long for q, _ in queries))
         if queries:
-            self._recorder.write_counts()
+            self._recorder.flush()
 
     def _send(self, frames: Sequence[tuple[Hashable, Frame]]) -> None:
         for peer, frame in frames:
             transport, address = cast(Peer, peer)
             transport.send(address, frame)
-        self.subscriptions.committed()
 
     def _start_slow_work(self, actions: Actions) -> None:
         self._file_jobs.start(actions)

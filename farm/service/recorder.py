@@ -1,5 +1,6 @@
 """Writes down what the core has decided, and commits it."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,14 @@ from ..protocol import Outcome
 from ..store.attempts import Attempt, ClosedSpan, StageCounts
 from ..store.rows import Row
 from ..store.store import Store
-from ..store.workers import JoinedWorker
+from ..store.workers import JoinedWorker, SentBundle
 from .calls import Calls
 from .descriptions import Description, Descriptions
 from .live import Totals
 from .subscriptions import Subscriptions
 
 LAZY_SECONDS = 1.0  # between commits of what no promise depends on
+MOST_UNWRITTEN = 500  # results
 
 
 class Recorder:
@@ -33,7 +35,10 @@ class Recorder:
         self._described, self._totals = descriptions.by_attempt, totals
         self.placed: dict[tuple[int, int], Placed] = {}  # by task and loan, until it is recorded
         self.must_commit = False  # before anything is sent
+        # Not yet written, since a statement for each step would slow a call's round trip.
         self._stages: set[Stage] = set()
+        self._results: list[Attempt] = []
+        self._bundles: list[SentBundle] = []
         self._figures_at = 0.0
 
     def joined(self, worker: Worker, is_local: bool, submitted: float | None) -> None:
@@ -72,28 +77,32 @@ class Recorder:
                 fingerprints = ((t, self._described[t, loan].fingerprint) for t in tasks)
                 store.attempts.add_loans(loan, worker, fingerprints)
                 self.must_commit = True
-        store.workers.add_bundle(loan, worker, size)
+        self._bundles.append(SentBundle(loan, worker, time.time(), size))
         self._totals.bundles += 1
 
-    def write_counts(self) -> None:
+    def flush(self) -> None:
         """Bring the store up to the core, before it is asked or committed."""
         self._calls.write_counts()
         self._store.attempts.set_stages([_counts(stage) for stage in self._stages])
-        self._stages.clear()
+        self._store.attempts.add_results(self._results)
+        self._store.workers.add_bundles(self._bundles)
+        self._stages, self._results, self._bundles = set(), [], []
 
     def commit(
         self, now: float, figures: Callable[[], dict[str, Any]], force: bool = False
     ) -> None:
         """If something that is about to be sent depends on it, and otherwise now and then."""
-        changed = self._stages or self._store.has_changes
+        changed = self._stages or self._bundles or self._store.has_changes
         is_due = force or (changed and now - self._figures_at > LAZY_SECONDS)
         if is_due:
             self._store.set_figures(figures())
             self._figures_at = now
         if is_due or self.must_commit:
-            self.write_counts()
+            self.flush()
             self._store.commit()
             self.must_commit = False
+        elif len(self._results) > MOST_UNWRITTEN:
+            self.flush()
 
     def _record_results(self, results: Sequence[Ended]) -> None:
         store, is_awaited = self._store, bool(self._subscriptions)
@@ -110,7 +119,7 @@ class Recorder:
                 stored.append(outcome.task)
             else:
                 del self._calls.by_task[outcome.task]
-        store.attempts.add_results(attempts)
+        self._results += attempts
         if stored:
             store.attempts.drop_loans_of(stored)
             store.files.disown([a.task for a in attempts if a.reason is None])

@@ -65,8 +65,13 @@ class Subscriptions:
 
     def committed(self) -> None:
         if self._news:
-            news, self._news = self._news, []
-            self.tell(news)
+            quick, slow = News(), News()
+            for subscriber, rows in self._news:
+                (quick if subscriber.is_quick(rows) else slow).append((subscriber, rows))
+            self._news = []
+            if slow:
+                self.tell(slow)
+            _deliver(quick)
 
     def tell(self, news: News) -> None:
         """From any thread."""

@@ -68,7 +68,10 @@ class FileTables:
         return {row[0]: TaskFiles(*row) for row in rows}
 
     def set_for_tasks(self, files: Sequence[TaskFiles]) -> None:
-        self._db.insert("REPLACE INTO task_files", files)
+        plain = [(f.task, f.staged) for f in files if f.watched is None and f.refusal is None]
+        self._db.insert("REPLACE INTO task_files (task, staged)", plain)  # a NULL is slow to bind
+        if len(plain) < len(files):
+            self._db.insert("REPLACE INTO task_files", files)
 
     # Tasks' outputs.
 

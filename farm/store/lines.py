@@ -25,7 +25,7 @@ _UPDATE = """ON CONFLICT (line) DO UPDATE SET
     (position, content, count, stage, spec, staged, origin, added, kind) = (excluded.position,
     excluded.content, excluded.count, excluded.stage, excluded.spec, excluded.staged,
     excluded.origin, excluded.added, excluded.kind)"""
-_STORED = "line, id, position, count, content, spec, staged, kind"
+_STORED = f"line * {STRIDE}, id, position, count, content, spec, staged, kind"
 
 
 class NewLine(Struct, gc=False):
@@ -40,7 +40,7 @@ class NewLine(Struct, gc=False):
 
 
 class StoredLine(Struct, gc=False):
-    number: int
+    first: int  # task
     id: str | int
     position: int
     count: int | None
@@ -51,7 +51,7 @@ class StoredLine(Struct, gc=False):
 
     @property
     def tasks(self) -> range:
-        return tasks_of(self.number, self.count)
+        return range(self.first, self.first + (1 if self.count is None else self.count))
 
 
 class Found(NamedTuple):
@@ -204,7 +204,7 @@ class LineTable:
         """Each task's line. Tasks of one line get the same object."""
         numbers = [task // STRIDE for task in tasks]
         rows = self._db.among(f"SELECT {_STORED} FROM lines WHERE line IN", list(set(numbers)))
-        lines = {row[0]: StoredLine(*row) for row in rows}
+        lines = {row[0] // STRIDE: StoredLine(*row) for row in rows}
         return [lines[number] for number in numbers]
 
     def set_counts(self, counts: Mapping[int, int]) -> None:

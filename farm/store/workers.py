@@ -1,6 +1,7 @@
 """Who worked for the run, and the bundles that each was sent."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .database import Database
@@ -14,6 +15,13 @@ class JoinedWorker(NamedTuple):
     is_local: bool  # it ends with its master, so its loans are void at the next start
     slots: int
     submitted: float | None
+
+
+class SentBundle(NamedTuple):
+    loan: int
+    worker: int
+    sent: float
+    tasks: int
 
 
 class WorkerTables:
@@ -39,5 +47,5 @@ class WorkerTables:
         update = "UPDATE workers SET left_at = ?, why = ?, planned = ? WHERE name = ?"
         self._db.rows(update, time.time(), why, planned, name)
 
-    def add_bundle(self, loan: int, worker: int, size: int) -> None:
-        self._db.rows("INSERT INTO bundles VALUES (?, ?, ?, ?)", loan, worker, time.time(), size)
+    def add_bundles(self, bundles: Sequence[SentBundle]) -> None:
+        self._db.insert("INSERT INTO bundles", bundles)

@@ -21,7 +21,7 @@ class ZeroMQ:
     """A `Transport`. It notes its port and addresses in `keys`."""
 
     def __init__(self, keys: Keys, listen: str, advertise: str | None) -> None:
-        self._keys = keys
+        self._users = {keys.worker[0]: "worker", keys.admin[0]: "admin"}  # by public key
         self.host, self.ports = parse_listen(listen)
         if advertise and not advertise.rpartition(":")[2].isdigit():
             raise InputError(f'--advertise takes HOST:PORT, not "{advertise}"')
@@ -74,10 +74,9 @@ class ZeroMQ:
 
     def _authenticate(self) -> None:
         """CURVE alone takes any client key; this is what checks it."""
-        users = {self._keys.worker[0]: "worker", self._keys.admin[0]: "admin"}
         while self._zap.get(_STATE) & _READABLE:  # type: ignore[operator]
             version, request, *_, key = self._zap.recv_multipart()
-            user = users.get(z85.encode(key).decode(), "")
+            user = self._users.get(z85.encode(key).decode(), "")
             status = b"400" if not user else b"200" if user == "admin" or self.admits() else b"300"
             self._zap.send_multipart([version, request, status, b"", user.encode(), b""])
 

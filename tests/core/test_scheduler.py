@@ -100,7 +100,7 @@ class Bench:
 
     def place(self):
         accepted = self.placing.pop(0)
-        self.handle(events.FilesPlaced(accepted, accepted.outcome))
+        self.handle(events.FilesPlaced(accepted, accepted.outcomes))
 
     def finish(self, ledger, reason=None, seconds=10.0):
         job = next(iter(ledger.running.values()))
@@ -334,7 +334,7 @@ def test_a_slow_lookup_holds_up_only_its_own_tasks():
     worker = bench.join("a")
     assert list(worker.held) == [50] and bench.reasons()["hashing"].many == 10
     bench.handle(events.CancelAsked([(late, range(1))], Reach.WAITING))
-    bench.handle(events.InputsFound(late))
+    bench.handle(events.InputsFound(late, has_files=True))
     assert [bench.finish(worker), bench.finish(worker)] == [50, 1]
 
 
