@@ -83,7 +83,7 @@ class Call(Struct, gc=False):
     arguments: bytes | str  # pickled; or the digest of a blob of that
 
 
-class AddCalls(Request[None]):
+class AddCalls(Request[None], gc=False):
     """The next tasks of a function's line. Their arguments and values are never stored."""
 
     line: int  # the start of its tasks

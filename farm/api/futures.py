@@ -74,7 +74,7 @@ class FarmFuture(Future[T], Subscriber):
         raise NotImplementedError
 
     def _require_master(self) -> None:
-        if self._service.is_inherited and self._state == "PENDING":
+        if self._state == "PENDING":
             self._service.require_own_process()
 
     def _invoke_callbacks(self) -> None:

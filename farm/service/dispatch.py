@@ -34,7 +34,7 @@ from .mailbox import Answer, Mailbox
 from .subscriptions import Subscriptions
 
 _ALL_TASKS = range(1 << 62)
-_NEVER_WAIT = AddCalls, Set, Status, Stop, Subscribe
+_NEVER_WAIT = Set, Status, Stop, Subscribe
 
 
 class Dispatch:
@@ -67,7 +67,9 @@ class Dispatch:
         must_wait = self._adding.awaits_file or self._adding.is_joining
         waiting, self._waiting = self._waiting, []
         for request, answer in (*waiting, *new):
-            if must_wait and not isinstance(request, _NEVER_WAIT):
+            if isinstance(request, AddCalls):
+                self._add_calls(request)
+            elif must_wait and not isinstance(request, _NEVER_WAIT):
                 self._waiting.append((request, answer))
             else:
                 self._take(request, answer or _ignore)
@@ -97,9 +99,7 @@ class Dispatch:
                 yield request.subscriber
 
     def _take(self, request: Request[Any], answer: Answer) -> None:
-        if isinstance(request, AddCalls):
-            self._add_calls(request)
-        elif isinstance(request, Query):
+        if isinstance(request, Query):
             self.queries.append((request, answer))
         elif isinstance(request, AddFile):
             self.files_to_add += 1

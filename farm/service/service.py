@@ -132,10 +132,13 @@ class Service:
         return answer
 
     def tell(self, request: Request[None] | Request[int]) -> None:
-        """Waits for nothing, so it is safe in a signal's handler and in a finalizer."""
+        """Waits for no answer. A signal's handler or a finalizer may tell it to stop or cancel."""
         self.require_own_process()
-        self._mailbox.ask(request, None)
-        if self.summary and isinstance(request, AddCalls):
+        if not isinstance(request, AddCalls):
+            return self._mailbox.ask(request, None)
+        with self._store.lock:  # lets a step finish, which many calls would starve of the GIL
+            self._mailbox.ask(request, None)
+        if self.summary:
             request.subscriber.abandon(self.summary.error)
 
     def wait(self, seconds: float | None = None) -> bool:
