@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import data, probes
+from . import busy, data, probes
 from .contenders import Run, adapter
 from .job import Job
 from .records import Figure, Target
@@ -62,6 +62,11 @@ AFTERWARDS = [
     Figure("resume_seconds", "seconds to resume"),
     Figure("resume_mb", "MB, master's peak on resume"),
 ]
+SLOW_WORK = ("hashing", "adding", "reporting")
+BUSY_ANSWERS = [
+    Figure(f"{w}_status", f"seconds, slowest `farm status` while {w}") for w in SLOW_WORK
+]
+BUSY_GAPS = [Figure(f"{w}_gap", f"seconds, longest without a start while {w}") for w in SLOW_WORK]
 REPORT = Figure("report_mb", "MB of report")
 
 DISTRIBUTED = ("dask", "parsl", "hyperqueue", "taskvine")
@@ -176,6 +181,10 @@ _ALL: list[Workload | Simulation] = [
         [RATE, START, *AFTERWARDS],
         [Target(MEMORY, "<", 100), *(Target(answer, "≤", 0.5) for answer in ANSWERS),
          Target(REPORT, "<", 2)], farm=probes.large_run),
+    Workload(
+        "busy", "A live run that hashes 8 GB, is added 1,000,000 lines, and is reported on",
+        Job(MILLION, data_bytes=8000 * MILLION), [*BUSY_ANSWERS, *BUSY_GAPS],
+        [Target(answer, "≤", 0.5) for answer in BUSY_ANSWERS], farm=busy.measure),
     Workload(
         "ten-million", "10,000,000 no-op `call` lines, run to the end", Job(10 * MILLION),
         [RATE], [Target(MEMORY, "<", 256)], on_request=True),
