@@ -34,7 +34,7 @@ def measure(trial: Trial) -> Sample:
         return process.seconds, summary(process)
 
     def watch(name: str, *words: str) -> None:
-        began, answers = time.time(), []
+        began, answers = time.time(), list[float]()
         with trial.start([*FARM, *words]) as process:
             while not (answers and process.poll()):
                 answers.append(status()[0])

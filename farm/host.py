@@ -10,6 +10,7 @@ import stat
 import sys
 from contextlib import suppress
 from glob import glob
+from math import ceil
 
 _LONGEST_SUBPATH = 256  # bytes below the top of a tree; PATH_MAX may be as little as 1,024
 
@@ -18,7 +19,7 @@ def usable_cores() -> int:
     allotted = _machine_ad("Cpus") or _number("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quota = re.match(r"(\d+) (\d+)", _read("/sys/fs/cgroup/cpu.max"))
-    return allotted or min(cores or 1, -(-int(quota[1]) // int(quota[2])) if quota else 1 << 30)
+    return allotted or min(cores or 1, ceil(int(quota[1]) / int(quota[2])) if quota else 1 << 30)
 
 
 def usable_memory() -> int:

@@ -87,7 +87,7 @@ class AddCalls(Request[None], gc=False):
     """The next tasks of a function's line. Their arguments and values are never stored."""
 
     line: int  # the start of its tasks
-    first: int
+    first: int  # past all before it; a Ctrl-C may have left a gap
     calls: Sequence[Call]
     subscriber: Subscriber
 

@@ -28,14 +28,17 @@ class Referee(Observer):
         self._loans: set[tuple[int, int]] = set()  # tasks and loans that the store must have
         # Tasks that have started and may not start again, with where and under which loan.
         self._once: dict[int, tuple[SimulatedWorker, int]] = {}
-        self._void: set[tuple[int, int]] = set()  # loans that a new master did not take over
+        self._void: set[tuple[int, int]] = set()  # loans that a stop or a resume gives up
         self._written_off: set[tuple[str, int]] = set()  # worker and session
         self._misjudged: set[int] = set()  # failed on a bad host, or ran when a worker vanished
 
     def started(self, worker: SimulatedWorker, job: Job) -> None:
         task, (line, array, _) = job.task, self.world.member(job.task)
+        self.runs[task] += 1
+        if worker.bad:
+            self._misjudged.add(task)
         if (task, job.loan) in self._void:
-            return  # its worker could not know, and its outcome will not count
+            return  # its worker could not know that the master gave it up
         assert task not in self._once, f"task {task} runs again, and no fault calls for it"
         assert (worker.name, worker.ledger.link.session) not in self._written_off, (
             f"{worker.name} starts a task after it was written off"
@@ -49,9 +52,6 @@ class Referee(Observer):
             rivals = [t for t, (w, loan) in self._once.items() if (t, loan) in w.running]
             assert sum(t in self.world.tasks[line] for t in rivals) < array.limit, "over a limit"
         self._once[task] = worker, job.loan
-        self.runs[task] += 1
-        if worker.bad:
-            self._misjudged.add(task)
 
     def stopped(self, worker: SimulatedWorker, job: Job, interrupted: bool) -> None:
         if interrupted:

@@ -187,7 +187,9 @@ def _stages(stages: Any) -> str:
         cells = "".join(f"<td>{stage[key]:,}" for key in columns)
         rows.append(f"<tr><th>{text((stage['stage'] or 'no stage')[:80])}{cells}")
     rest = f'<p class="note">And {more:,} more: see <code>farm status --json</code>.</p>'
-    return _section("Stages", f'<table class="stages">{"".join(rows)}</table>{rest * bool(more)}')
+    return _section(
+        "Stages", f'<table class="stages">{"".join(rows)}</table>{rest if more else ""}'
+    )
 
 
 def _section(title: str, content: str) -> str:

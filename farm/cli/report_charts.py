@@ -25,7 +25,7 @@ _NOTHING = (0.0,) * STEPS
 
 def text(words: str) -> str:
     """Anyone's words, with nothing in them that a browser would obey."""
-    cut = words[:MOST_CHARACTERS] + "…" * (len(words) > MOST_CHARACTERS)
+    cut = words[:MOST_CHARACTERS] + ("…" if len(words) > MOST_CHARACTERS else "")
     return html.escape(display.plain(cut))
 
 

@@ -162,14 +162,14 @@ class PilotGroup:
     def _pilots_wanted(self, room: Room) -> int:
         # What waits in a backlog counts too: a new worker would be given half of it.
         wanted = sum(worker.load for worker in self._pool.workers.values()) / room.cpus
-        places: dict[Stage, int] = {}
+        under_limit: dict[Stage, int] = {}  # how many more of each may run
         for kind, count in self._work.ready.counts():
             if not room.holds(kind.need):
                 continue
             if (limit := kind.stage.limit) is not None:
-                free = places.setdefault(kind.stage, limit - kind.stage.lent)
+                free = under_limit.setdefault(kind.stage, limit - kind.stage.lent)
                 count = max(0, min(count, free))
-                places[kind.stage] -= count
+                under_limit[kind.stage] -= count
             each = (have // need for have, need in zip(room, kind.need, strict=True) if need)
             wanted += count / min(each)
         return ceil(wanted - 1e-9)

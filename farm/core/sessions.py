@@ -54,7 +54,7 @@ class Sessions:
     def probe(self, worker: Worker) -> None:
         """Have this worker count as silent unless it answers soon."""
         self._probed.setdefault(worker, self.clock)
-        self._pool.send(worker, Cancel((), False))
+        self._pool.send(worker, Cancel((), kill=False))
 
     def next_silent(self) -> tuple[Worker, str] | None:
         """A worker to write off, and why."""

@@ -175,7 +175,7 @@ class Dependencies:
         found, store = self._found[name][0], self._store
         is_new = found.line.position >= store.lines.end
         has_run = store.lines.resumed or not is_new
-        progress = store.attempts.progress(found.tasks) if has_run else Progress(0, False, 0)
+        progress = store.attempts.progress(found.tasks) if has_run else Progress()
         if is_new:
             self._progress[name] = progress
         stands = progress.ended == len(found.tasks) and not progress.spoiled

@@ -27,7 +27,7 @@ class Kinds:
 
     def number(self, kind: Kind) -> int:
         """Of the kind that has these very fields."""
-        number = self._numbers.setdefault(astuple(kind), len(self.by_number))
-        if number == len(self.by_number):
+        if (fields := astuple(kind)) not in self._numbers:
             self.by_number.append(kind)
-        return number
+            self._numbers[fields] = len(self.by_number) - 1
+        return self._numbers[fields]

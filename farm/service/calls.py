@@ -1,6 +1,6 @@
 """The arguments of pickled calls, which stay in memory from when they are added until they end."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..core.events import Event, StageGrew, TasksAdded
 from ..core.ranges import TaskQueue, within
@@ -13,9 +13,8 @@ from ..store.lines import LineTable, StoredLine
 class Function(Struct):
     line: StoredLine
     kind: Kind
-    added: int  # past its last task
-    queued: int  # past the last that the core has
-    largest: int = 0  # of the arguments of the others, in bytes
+    new: TaskQueue = field(default_factory=TaskQueue)  # those that the core does not have yet
+    largest: int = 0  # of their arguments, in bytes
 
 
 class Calls:
@@ -34,18 +33,18 @@ class Calls:
             self.by_task[task] = call
             if len(call.arguments) > function.largest:
                 function.largest = len(call.arguments)
-        function.added = tasks.stop
+        function.new.extend(tasks)
+        self._counts[request.line] = tasks.stop - request.line
         return tasks
 
     def events(self) -> list[Event]:
-        """All that has been added, as one range a function."""
+        """All that has been added, as one queue a function."""
         events: list[Event] = []
-        for line, function in self._grown.items():
-            kind, tasks = function.kind, range(function.queued, function.added)
+        for function in self._grown.values():
+            kind, tasks = function.kind, function.new
             kind.size = max(size_class(function.largest), kind.size if kind.stage.pending else 0)
-            events += StageGrew(kind.stage, len(tasks)), TasksAdded(kind, TaskQueue(tasks))
-            function.queued, function.largest = function.added, 0
-            self._counts[line] = function.added - line
+            events += StageGrew(kind.stage, len(tasks)), TasksAdded(kind, tasks)
+            function.new, function.largest = TaskQueue(), 0
         self._grown.clear()
         return events
 
@@ -61,5 +60,5 @@ class Calls:
         if start not in self._by_line:
             (line,) = self._lines.of([start])
             kind = self._kinds.by_number[line.kind]
-            self._by_line[start] = self.functions[kind] = Function(line, kind, start, start)
+            self._by_line[start] = self.functions[kind] = Function(line, kind)
         return self._by_line[start]

@@ -77,9 +77,9 @@ class EarlierLoan(NamedTuple):
 
 
 class Progress(NamedTuple):
-    ended: int
-    spoiled: bool  # some did not succeed
-    latest_loan: int
+    ended: int = 0
+    spoiled: bool = False  # some did not succeed
+    latest_loan: int = 0
 
 
 class StageCounts(NamedTuple):

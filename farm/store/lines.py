@@ -6,7 +6,7 @@ joins the run in one step, by `accept`. What lies past the end otherwise is swep
 
 import sqlite3
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -232,7 +232,7 @@ class LineTable:
         keys, old = self._keys, self._old
         at = bisect_left(keys, key)
         if at < len(keys) and old[at] < 0:  # among identical lines, the claimed come first
-            at = bisect_left(range(len(keys)), True, at, key=lambda i: keys[i] > key or old[i] > 0)
+            at = bisect_right(old, 0, at, bisect_right(keys, key))
         if at == len(keys) or keys[at] != key:
             return 0
         self._claimed.append(at)

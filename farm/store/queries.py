@@ -92,7 +92,7 @@ class Queries:
     def history(self, name: str, running: Container[int] = ()) -> History:
         if len(self.require(name).tasks) != 1:
             raise InputError(f'"{name}" is an array. Name one of its tasks, such as "{name}.0"')
-        (now,) = self.results((), name, False, running).rows
+        (now,) = self.results((), name, failed=False, running=running).rows
         query = f"SELECT {OUTCOME} FROM history {_WORKER} WHERE task = ? ORDER BY history.rowid"
         earlier = self._db.rows(query, now.task)
         return History(now, [Row(now.line_id, now.members, now.spec, *row) for row in earlier])

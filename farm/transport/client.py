@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+from ..protocol import VERSION
 from ..requests import Attempts, Failures, Query, Request, Results, pack_request, unpack_answer
 from ..store.database import Database, open_to_read, open_to_write
 from ..store.directory import RunDirectory
@@ -67,6 +68,11 @@ class Client:
             return None
         if keys.pid != holder.pid:
             return None
+        if keys.protocol != VERSION:
+            raise InputError(
+                f"{self.run.shown} is being run by another version of farm, as process "
+                f"{holder.pid} on {holder.host}. Use that version, or end that process"
+            )
         socket = self._socket = self._socket or _connect(keys, holder)
         began, sent = time.monotonic(), False
         while not (sent and socket.poll(100)):

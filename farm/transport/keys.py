@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from ..protocol import VERSION
 from ..store.directory import RunDirectory, write_private
 
 
@@ -19,6 +20,7 @@ class Keys(msgspec.Struct):
     admin: tuple[str, str]
     # Of the latest master.
     pid: int = 0
+    protocol: int = 1  # its version
     port: int | None = None
     runtime_port: int | None = None
     addresses: Sequence[str] = ()  # loopback last
@@ -44,7 +46,7 @@ def keys_for(run: RunDirectory) -> Keys:
 
 def write_keys(run: RunDirectory, keys: Keys) -> None:
     """From now on, commands ask this process."""
-    keys.pid = os.getpid()
+    keys.pid, keys.protocol = os.getpid(), VERSION
     write_private(run.keys, msgspec.json.encode(keys).decode())
 
 

@@ -1,6 +1,7 @@
 """The master goes on, whatever a request, a callback or a large file does."""
 
 import errno
+import json
 import os
 import signal
 import sys
@@ -78,6 +79,30 @@ def test_an_error_outside_the_loop_ends_the_run_and_is_named(farm, monkeypatch, 
         error = master.submit_task(Task("echo hi")).exception(60)
     assert isinstance(error, RunError) and os.strerror(number) in str(error)
     assert ("Free some space" in str(error)) == is_full
+
+
+def test_a_master_of_another_version_is_not_asked(farm):
+    master = farm.begin({"cmd": farm.hold})
+    keys = Path("tasks.jsonl.farm/keys")
+    keys.write_text(json.dumps(json.loads(keys.read_text()) | {"protocol": 1}))
+    assert f"another version of farm, as process {master.pid}" in farm("status", code=2).stderr
+
+
+def test_a_master_goes_on_after_ctrl_c_in_the_middle_of_a_submit(farm, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with Master() as master:
+        assert master.submit(abs, -1).result(60) == 1
+        for name, submit in (
+            ("farm.service.mailbox.Mailbox.ask", lambda: master.submit(abs, -2)),
+            ("farm.store.lines.LineTable.finish", lambda: master.submit_task(Task("true", id="a"))),
+        ):
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(name, interrupted)
+                submit()
+        assert master.submit(abs, -3).result(60) == 3
+        assert master.submit_task(Task("true", id="a")).result(60).ok
 
 
 def test_a_backend_that_exits_counts_as_a_failed_pilot(farm):

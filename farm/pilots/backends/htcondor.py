@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from math import ceil
 
 from ...store.directory import write_private
 from ...task import InputError
@@ -136,4 +137,4 @@ def _whose(request: PilotRequest) -> list[str]:
 
 
 def _megabytes(size: int) -> int:
-    return -(-size >> 20)
+    return ceil(size / 2**20)

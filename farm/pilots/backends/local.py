@@ -36,8 +36,8 @@ class Local(Backend):
 
     def submit(self, request: PilotRequest, count: int) -> list[str]:
         taken = {child.place for child in self._children.values()}
-        places = [place for place in range(self.workers) if place not in taken]
-        return [self._start(request, place) for place in places[:count]]
+        free = [place for place in range(self.workers) if place not in taken]
+        return [self._start(request, place) for place in free[:count]]
 
     def poll(self, request: PilotRequest) -> dict[str, Pilot]:
         pilots = {}

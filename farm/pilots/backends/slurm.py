@@ -60,10 +60,8 @@ class Slurm(Backend):
     def submit(self, request: PilotRequest, count: int) -> list[str]:
         if self._job:
             busy = self.poll(request)
-            places = [
-                n for n in range(self.workers) if all(not i.startswith(f"n{n}-") for i in busy)
-            ]
-            return [self._start_step(request, place) for place in places[:count]]
+            free = [n for n in range(self.workers) if all(not i.startswith(f"n{n}-") for i in busy)]
+            return [self._start_step(request, place) for place in free[:count]]
         count = min(count, MOST_IN_AN_ARRAY)
         script = (
             '#!/bin/sh\nset -- "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"\n' + request.script()
@@ -97,7 +95,7 @@ class Slurm(Backend):
             ids = [listed[id] for id in ids if id in listed]
         if ids:
             with suppress(OSError):  # it also fails for a pilot that has just ended
-                self.run(["scancel", *(["--signal=TERM"] * bool(self._job)), *ids])
+                self.run(["scancel", "--signal=TERM", *ids] if self._job else ["scancel", *ids])
 
     def close(self, request: PilotRequest, ids: Sequence[str]) -> None:
         deadline = time.monotonic() + 45
@@ -141,10 +139,7 @@ class Slurm(Backend):
         given = {key.lstrip("-"): value for key, value in self.submit_options.items()}
         if "mem-per-cpu" in given:
             own.pop("mem", None)
-        return [
-            f"--{key}={value}".removesuffix("=" * (not value))
-            for key, value in (own | given).items()
-        ]
+        return [f"--{key}={value}" if value else f"--{key}" for key, value in (own | given).items()]
 
     def _start_step(self, request: PilotRequest, place: int) -> str:
         id, script = f"n{place}-{os.urandom(3).hex()}", request.script()
