@@ -14,7 +14,7 @@ from msgspec import Struct
 from .core.events import Reach
 from .protocol import Recipe, pack, unpack
 from .store.queries import Queries
-from .store.rows import Causes, History, Page, Row
+from .store.rows import Causes, History, Page, Row, Wanted
 from .task import InputError, Line, RunError, Task
 
 T = TypeVar("T")
@@ -179,14 +179,14 @@ class Results(Query[Page]):
 
     after: Sequence[int] = ()  # as the last page gave it
     id: str | None = None
-    failed: bool = False
+    wanted: Wanted = Wanted.ALL
 
     @property
     def is_long(self) -> bool:
-        return self.failed
+        return self.wanted is Wanted.FAILED
 
     def answer(self, store: Queries, live: Live | None) -> Page:
-        return store.results(self.after, self.id, self.failed, _running(live))
+        return store.results(self.after, self.id, self.wanted, _running(live))
 
 
 class ResultsOf(Query[Sequence[Row]]):

@@ -6,9 +6,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import inf
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 # For waits in a user's thread. Python runs a signal's handler only once the main thread wakes, and
 # the kernel may have given the signal to a thread of some library.
@@ -108,6 +108,23 @@ class PatientLane:
                 self._jobs.append(job)
                 self._call_thread()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._jobs and self._idle == len(self._threads)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether one of its own jobs is asking."""
+        return threading.current_thread() in self._threads
+
+    def await_turn(self) -> None:
+        """Wait until the jobs so far have ended or run for `patience`, but no longer than that."""
+        if not self.is_idle and not self.is_current:
+            turn: SimpleQueue[None] = SimpleQueue()
+            self.run(lambda: turn.put(None))
+            with suppress(Empty):
+                turn.get(timeout=self._patience)
+
     def close(self, finish: bool, seconds: float = inf) -> None:
         """As for a `Lane`, but it waits at most `seconds`, and never in one of its own jobs."""
         with self._changed:
@@ -116,7 +133,7 @@ class PatientLane:
                 self._jobs.clear()
             self._changed.notify_all()
         deadline = time.monotonic() + seconds
-        for thread in () if threading.current_thread() in self._threads else self._threads:
+        for thread in () if self.is_current else self._threads:
             while thread.is_alive() and time.monotonic() < deadline:
                 thread.join(WAKE_SECONDS)
 

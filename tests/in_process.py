@@ -15,7 +15,7 @@ from farm.protocol import OUTPUT, Outcome, Piece, pack
 from farm.store.attempts import Attempt
 from farm.store.database import open_scratch
 from farm.store.directory import RunDirectory
-from farm.store.rows import task_id
+from farm.store.rows import Wanted, task_id
 from farm.store.store import Store
 from farm.task import Line
 
@@ -55,7 +55,7 @@ class Run:
         return self.add(*tasks)
 
     def ids(self):
-        return [row.id for row in self.store.queries.results((), None, False).rows]
+        return [row.id for row in self.store.queries.results((), None, Wanted.ALL).rows]
 
     def succeed(self, *names, files=()):
         """Records a success for each, under a loan that is later than all before."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from farm.core.actions import Actions, Fate
 from farm.protocol import Room
-from farm.store.rows import Row
+from farm.store.rows import Row, Wanted
 from workers.ledger import Job
 
 from .master import SimulatedMaster
@@ -114,7 +114,9 @@ class Referee(Observer):
 
     def final(self) -> None:
         """Once the master has ended, with no task left."""
-        stored = {row.task: row for row in self.master.store.queries.results((), None, False).rows}
+        stored = {
+            row.task: row for row in self.master.store.queries.results((), None, Wanted.ALL).rows
+        }
         assert {task: row.state for task, row in stored.items()} == self.results, (
             "the store differs"
         )

@@ -21,6 +21,7 @@ from ..threads import WAKE_SECONDS, PatientLane, taking_signals
 from .pickling import is_plain, outcome
 
 T = TypeVar("T")
+QUICK_CALLBACK_SECONDS = 0.05
 
 
 class FarmFuture(Future[T], Subscriber):
@@ -28,18 +29,25 @@ class FarmFuture(Future[T], Subscriber):
     task may yet be taken back."""
 
     task = 0
+    _called_back: threading.Event | None = None  # if it was given a callback before it was done
 
     def __init__(self, service: Service, callbacks: PatientLane) -> None:
         super().__init__()
         self._service, self._callbacks = service, callbacks
 
     def result(self, timeout: float | None = None) -> T:
-        self._require_master()
-        return super().result(timeout)
+        self._wait(timeout)
+        return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._require_master()
-        return super().exception(timeout)
+        self._wait(timeout)
+        return super().exception(0)
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        with self._condition:
+            if not self.done() and self._called_back is None:
+                self._called_back = threading.Event()
+        super().add_done_callback(fn)
 
     def running(self) -> bool:
         with suppress(RunEnded):
@@ -51,6 +59,7 @@ class FarmFuture(Future[T], Subscriber):
         with suppress(RunEnded):
             if not self.done() and self._service.ask(request):
                 self.abandon(None)
+                self._await_callbacks()
         return self.cancelled()
 
     def ended(self, rows: Iterable[Row]) -> None:
@@ -73,9 +82,17 @@ class FarmFuture(Future[T], Subscriber):
     def _resolve(self, row: Row) -> None:
         raise NotImplementedError
 
-    def _require_master(self) -> None:
+    def _wait(self, timeout: float | None) -> None:
         if self._state == "PENDING":
             self._service.require_own_process()
+            super().exception(timeout)
+        if self._called_back:
+            self._await_callbacks()
+
+    def _await_callbacks(self) -> None:
+        """For a moment, so that whoever waited for the future sees what quick ones have done."""
+        if self._called_back and not self._callbacks.is_current:
+            self._called_back.wait(QUICK_CALLBACK_SECONDS)
 
     def _invoke_callbacks(self) -> None:
         """In a lane of their own, so that none can hold up or end the delivery of results."""
@@ -90,6 +107,8 @@ class FarmFuture(Future[T], Subscriber):
                 except BaseException:
                     log = logging.getLogger("concurrent.futures")
                     log.exception("exception calling callback for %r", self)
+        if self._called_back:
+            self._called_back.set()
 
 
 class TaskFuture(FarmFuture[Result]):

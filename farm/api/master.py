@@ -47,7 +47,7 @@ T = TypeVar("T")
 AHEAD_TASKS, AHEAD_A_SLOT = 5000, 150
 _CHUNK = 1000
 # A callback that takes longer than this no longer holds up those of other futures.
-CALLBACK_SECONDS, MOST_CALLBACK_THREADS = 0.05, 1000
+CALLBACK_SECONDS, MOST_CALLBACK_THREADS = 0.5, 1000
 
 
 class Master(Executor):
@@ -186,6 +186,8 @@ class Master(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._service.require_own_process()
+        if wait and not self._is_shut:  # those of futures that are done may yet submit
+            self._callbacks.await_turn()
         with self._lock:
             self._is_shut = True
         if cancel_futures:
@@ -194,8 +196,8 @@ class Master(Executor):
         self._service.tell(Stop(when_done=True))
         if wait:
             try:
-                self._service.wait()
-                self._callbacks.close(finish=True)
+                if self._service.wait():
+                    self._callbacks.close(finish=True)
             except BaseException:
                 self.stop()
                 raise
@@ -204,8 +206,8 @@ class Master(Executor):
         """End the run now. What is running is ended, and what has finished is kept."""
         self._is_shut = True
         self._service.tell(Stop())
-        self._service.wait()
-        self._callbacks.close(finish=True, seconds=1)
+        if self._service.wait():  # the script's end waits for a callback that is slower
+            self._callbacks.close(finish=True, seconds=CALLBACK_SECONDS)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._service.is_inherited:  # the run is the parent's, and goes on
@@ -216,13 +218,16 @@ class Master(Executor):
             self.stop()
 
     def _at_exit(self) -> None:
-        self.__exit__(getattr(sys, "last_type", None), None, None)
+        if not self._service.is_inherited:
+            self.__exit__(getattr(sys, "last_type", None), None, None)
+            self._callbacks.close(finish=True)
 
     def _closed(self) -> None:
         self._callbacks.close(finish=True, seconds=0)
         if self._display:
             self._display.stop()
-        atexit.unregister(self._at_exit)
+        if self._callbacks.is_idle:
+            atexit.unregister(self._at_exit)
 
     def _require_open(self) -> None:
         service = self._service
@@ -247,12 +252,13 @@ class Master(Executor):
     def _add_calls(self, calls: Sequence[Call], subscriber: Subscriber) -> range:
         """Of one function. Returns their tasks."""
         name = calls[0].code.name
-        self._require_open()  # first without the lock, which a forked child may find held
+        self._require_open()
+        if name not in self._next_calls:  # without the lock, as this waits for any other load
+            self._next_calls.setdefault(name, self._add(AddFunction(name)).tasks[0])
         with self._lock:
             if self._is_shut:
                 self._require_open()
-            if (line := self._next_calls.get(name)) is None:
-                line = self._add(AddFunction(name)).tasks[0]
+            line = self._next_calls[name]
             self._next_calls[name] = range(line.start, line.stop + len(calls))
             self._service.tell(AddCalls(line.start, line.stop, calls, subscriber))
         return range(line.stop, line.stop + len(calls))

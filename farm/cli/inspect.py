@@ -10,7 +10,7 @@ import msgspec
 
 from ..api import display
 from ..requests import Columns, Status, Waiting
-from ..store.rows import Row
+from ..store.rows import Row, Wanted
 from ..task import Result
 from ..transport.client import Client
 from .find_run import find_run
@@ -45,7 +45,8 @@ def status(run: str | None, as_json: bool, watch: bool) -> None:
 def results(run: str | None, style: str, failed: bool, names: tuple[str, ...]) -> None:
     """One record a task, in file order."""
     client = Client(find_run(run))
-    found = (row.result(client.run) for row in client.rows(names, failed))
+    rows = client.rows(names, Wanted.FAILED if failed else Wanted.ALL)
+    found = (row.result(client.run) for row in rows)
     if style == "csv":
         from ..formats.spreadsheet import results_csv
 
@@ -69,7 +70,8 @@ def results(run: str | None, style: str, failed: bool, names: tuple[str, ...]) -
 def output(run: str | None, names: tuple[str, ...], stderr: bool) -> None:
     """The captured bytes, all of them, in file order."""
     client = Client(find_run(run))
-    streams = (row.stderr if stderr else row.stdout for row in client.rows(names))
+    rows = client.rows(names, Wanted.ATTEMPTED)
+    streams = (row.stderr if stderr else row.stdout for row in rows)
     _write(data for stream in streams if stream for data in client.run.read_stream(stream))
 
 

@@ -194,38 +194,36 @@ class Placer:
                 return []
             if mode and not stat.S_ISREG(mode):
                 raise Refused(f'cannot write "{path}": something other than a file is there')
-            folder = os.path.dirname(real)
-            with self._beside(content, folder) as draft, self._claiming:
-                if (free := self._claim(path, real, target.is_named, owner)) != path:
-                    path, real = free, os.path.join(folder, os.path.basename(free))
-                os.replace(draft, real)
-                outcome = owner.outcome
-                self._store.files.set_brought(path, outcome.task, outcome.loan, _signature(real))
-        return [path]
-
-    @contextmanager
-    def _beside(self, content: bytes | str, folder: str) -> Iterator[str]:
-        """Gives the content as a hidden file in `folder`, so that it can appear whole.
-
-        The copy to another file system can take long, so it is made before the path is claimed.
-        """
-        draft = f"{folder}/.farm-{os.urandom(6).hex()}"
-        try:
-            if not os.path.isdir(folder):
+            if isinstance(content, bytes):
+                data, content = content, self._run.new_incoming()
+                with open(content, "wb") as file:
+                    file.write(data)
+            if not os.path.isdir(folder := os.path.dirname(real)):
                 os.makedirs(folder, exist_ok=True)
-            if isinstance(content, str):
-                shutil.move(content, draft, copy_function=shutil.copy)
-            else:
-                with open(draft, "wb") as file:
-                    file.write(content)
-            yield draft
-        except BaseException:
-            with suppress(OSError):  # back, so that it is kept with its failed task
-                if isinstance(content, str) and not os.path.exists(content):
-                    shutil.move(draft, content, copy_function=shutil.copy)
-                else:
-                    os.unlink(draft)
-            raise
+            try:
+                return [self._rename(content, path, real, target.is_named, owner)]
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+            with _copy_into(folder, content) as draft:  # which may take long, and claims nothing
+                return [self._rename(draft, path, real, target.is_named, owner)]
+
+    def _rename(self, source: str, path: str, real: str, is_named: bool, owner: Returned) -> str:
+        """Makes the file appear whole, at `path` or else beside it. Returns where."""
+        with self._claiming:
+            free = self._claim(path, real, is_named, owner)
+            if free != path:
+                real = os.path.join(os.path.dirname(real), os.path.basename(free))
+            os.replace(source, real)
+            outcome = owner.outcome
+            self._store.files.set_brought(free, outcome.task, outcome.loan, _signature(real))
+        if free != path:
+            self._note(
+                "renamed",
+                f'Another task brought back "{path}" first, so this is "{free}". '
+                'A task with "replace": true would take its place.',
+            )
+        return free
 
     def _claim(self, path: str, real: str, is_named: bool, owner: Returned) -> str:
         """The path that this task may write, with whatever was there made safe."""
@@ -243,11 +241,6 @@ class Placer:
             other = f"{stem}.task-{quote(owner.id, '')}{ending}"
             # One that is to run again gives way, unless the two have been told apart before.
             if before.stands or files.last_brought(other):
-                self._note(
-                    "renamed",
-                    f'Another task brought back "{path}" first, so this is "{other}". '
-                    'A task with "replace": true would take its place.',
-                )
                 beside = os.path.join(os.path.dirname(real), os.path.basename(other))
                 return self._claim(other, beside, is_named=False, owner=owner)
         if (keep_old or before) and os.path.exists(real):
@@ -262,6 +255,19 @@ class Placer:
         os.makedirs(os.path.dirname(spare), exist_ok=True)
         shutil.move(real, spare)
         self._note("replaced", f'A task replaced "{path}". The old one is {spare}.')
+
+
+@contextmanager
+def _copy_into(folder: str, source: str) -> Iterator[str]:
+    """Gives a hidden copy on another file system. Once that has been used, `source` is removed."""
+    draft = f"{folder}/.farm-{os.urandom(6).hex()}"
+    try:
+        yield shutil.copy(source, draft)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
+    os.unlink(source)
 
 
 @contextmanager

@@ -28,6 +28,10 @@ class Kinds:
     def number(self, kind: Kind) -> int:
         """Of the kind that has these very fields."""
         if (fields := astuple(kind)) not in self._numbers:
-            self.by_number.append(kind)
-            self._numbers[fields] = len(self.by_number) - 1
+            self._numbers[fields] = self.add(kind)
         return self._numbers[fields]
+
+    def add(self, kind: Kind) -> int:
+        """A kind that no other line shares."""
+        self.by_number.append(kind)
+        return len(self.by_number) - 1

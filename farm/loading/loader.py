@@ -92,7 +92,7 @@ class Loader:
         It has a stage of its own, since durations are learned by stage.
         """
         batch = self._begin()
-        kind = self.kinds.number(Kind(self.kinds.stage(name), awaited=True))
+        kind = self.kinds.add(Kind(self.kinds.stage(name), awaited=True))
         spec = encode(Task(call=name))
         new = NewLine(Task(call=name, count=0), spec, key=0, content=0, files=b"", kind=kind)
         batch.tasks.append(self._store.lines.add(new))

@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from glob import glob
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..core.actions import Poll, Remove, Submit
@@ -99,8 +99,8 @@ class Launcher:
             note(f"Some pilots may be left: {error}")
             return
         shutil.rmtree(self._directory, ignore_errors=True)
-        with suppress(OSError):  # another group's is still there
-            os.rmdir(os.path.dirname(self._directory))
+        if not _groups_in(parent := os.path.dirname(self._directory)):
+            shutil.rmtree(parent, ignore_errors=True)
 
     def _poll(self, request: PilotRequest, order: Poll) -> PilotsPolled:
         self._is_polling = True
@@ -133,7 +133,8 @@ class Launcher:
 
 def others_left_pilots(run: RunDirectory, backends: Sequence[Backend]) -> bool:
     """Whether an earlier master used a pool that none of these backends will clear."""
-    try:
-        return bool({*os.listdir(run / "pilots")} - {backend.name for backend in backends})
-    except FileNotFoundError:
-        return False
+    return bool(_groups_in(run / "pilots") - {backend.name for backend in backends})
+
+
+def _groups_in(directory: str) -> set[str]:
+    return {name.removesuffix("/") for name in glob("*/", root_dir=directory)}

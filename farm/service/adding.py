@@ -4,7 +4,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from ..core import events
@@ -30,6 +32,7 @@ class _Loaded(NamedTuple):
     batch: Batch
     request: AnyAdd
     answer: Answer
+    finished: SimpleQueue[None]
 
 
 class Adding:
@@ -53,13 +56,13 @@ class Adding:
         self._descriptions, self._incoming = descriptions, incoming
         self._stopped, self._check, self._from_file = stopped, check, from_file
         self.has_tasks = False  # some batch has joined
-        self._turn = threading.Lock()  # held from when a batch is begun until it is answered
+        self._turn = threading.Lock()  # to load
         self._loaded: deque[_Loaded] = deque()
         self._events: Iterator[Event] | None = None  # of the first of those, once it is accepted
 
     @property
     def is_busy(self) -> bool:
-        return self._turn.locked()
+        return self._turn.locked() or self.is_joining
 
     @property
     def is_joining(self) -> bool:
@@ -72,26 +75,22 @@ class Adding:
 
     def load(self, request: AnyAdd, answer: Answer) -> None:
         """The slow part, from any thread but the loop's. Unless it raises, the loop will answer."""
-        while not self._turn.acquire(timeout=WAKE_SECONDS):
-            if self._stopped.is_set():
-                raise RunEnded
         try:
-            batch = self._load(request)
-            self._check(batch)
-            self._tell_of_reused(batch, _subscriber(request))
-        except BaseException:
-            self._turn.release()
-            self._mailbox.wake()  # the run may have been waiting for it
-            raise
-        self._loaded.append(_Loaded(batch, request, answer))
-        self._mailbox.wake()
+            with self._turn:  # Ctrl-C may come at any point, so the loop is handed no lock
+                self._await_last_batch()
+                batch = self._load(request)
+                self._check(batch)
+                self._tell_of_reused(batch, _subscriber(request))
+                self._loaded.append(_Loaded(batch, request, answer, SimpleQueue()))
+        finally:
+            self._mailbox.wake()  # also after a failure, for which the run's end may have waited
 
     def join_some(self) -> Callable[[], object] | None:
         """At the start of a step, while the store has all that the core knows.
 
         Once a batch has joined or been refused, returns what to call after the commit.
         """
-        batch, request, answer = self._loaded[0]
+        batch, request, answer, _ = self._loaded[0]
         if self._events is None:
             if refusal := self._refusal(batch):
                 return self._finish(lambda: answer(None, refusal))
@@ -107,6 +106,13 @@ class Adding:
         idle = [name for name in batch.limits if not self._loader.kinds.stage(name).total]
         added = Added(batch.total, batch.reused, batch.tasks, idle)
         return self._finish(lambda: answer(added, None))
+
+    def _await_last_batch(self) -> None:
+        while last := list(self._loaded):
+            if self._stopped.is_set():
+                raise RunEnded
+            with suppress(Empty):
+                last[0].finished.get(timeout=WAKE_SECONDS)
 
     def _load(self, request: AnyAdd) -> Batch:
         if isinstance(request, AddFunction):
@@ -166,9 +172,8 @@ class Adding:
             yield loan
 
     def _finish(self, answer: Callable[[], object]) -> Callable[[], object]:
-        self._loaded.popleft()
         self._events = None
-        self._turn.release()
+        self._loaded.popleft().finished.put(None)
         return answer
 
 

@@ -35,10 +35,11 @@ class Bell:
         self._has_rung = False
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
+        self._is_closed = True
+        if self._lock.acquire(timeout=1):  # else such a handler waits for this, and the pipe stays
             os.close(self.descriptor)
             os.close(self._inlet)
+            self._lock.release()
 
 
 class Mailbox:

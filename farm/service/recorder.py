@@ -122,7 +122,7 @@ class Recorder:
         self._results += attempts
         if stored:
             store.attempts.drop_loans_of(stored)
-            store.files.disown([a.task for a in attempts if a.reason is None])
+            store.files.disown((a.task, a.loan) for a in attempts if a.reason is None)
             self.must_commit = True
         self._subscriptions.ended(rows)
 

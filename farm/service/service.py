@@ -144,6 +144,8 @@ class Service:
     def wait(self, seconds: float | None = None) -> bool:
         """Until all is closed. Returns whether it is."""
         self.require_own_process()
+        if self._store.is_held_here:  # a signal's handler is asking, and the loop waits for it
+            return False
         while seconds is None and self._thread.is_alive():
             self._thread.join(WAKE_SECONDS)
         self._thread.join(seconds)

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .database import Database
@@ -109,11 +109,16 @@ class FileTables:
         row = os.fsencode(path), task, loan, signature
         self._db.rows("REPLACE INTO brought VALUES (?, ?, ?, ?)", *row)
 
-    def disown(self, tasks: Sequence[int]) -> None:
-        """Tasks that ran again give up the paths that they brought back then, and not now."""
-        if self._brought_earlier:
-            query = f"DELETE FROM brought WHERE loan < {self._first_loan} AND task IN"
-            self._db.among(query, tasks)
+    def disown(self, successes: Iterable[tuple[int, int]]) -> None:
+        """Tasks that ran again give up the paths that they brought back then, and not now.
+
+        Each comes with its loan, which may be an earlier master's.
+        """
+        by_bound: dict[int, list[int]] = {}
+        for task, loan in successes if self._brought_earlier else ():
+            by_bound.setdefault(min(loan, self._first_loan), []).append(task)
+        for bound, tasks in by_bound.items():
+            self._db.among(f"DELETE FROM brought WHERE loan < {bound:d} AND task IN", tasks)
 
     def brought_by(self, tasks: range) -> list[str]:
         query = "SELECT path FROM brought WHERE task >= ? AND task < ?"

@@ -13,7 +13,7 @@ from .attempts import StageCounts, closed_within
 from .database import Database, explain
 from .lines import Found, find
 from .numbers import STRIDE, tasks_of
-from .rows import OUTCOME, Cause, Causes, History, Page, Row
+from .rows import OUTCOME, Cause, Causes, History, Page, Row, Wanted
 
 STATES = ("succeeded", "failed", "skipped", "cancelled", "waiting", "running")
 PAGE_ROWS, PAGE_BYTES = 2000, 4 << 20
@@ -50,7 +50,7 @@ class Queries:
         return {**totals, **known, "live": figures is not None, "stages": stages}
 
     def results(
-        self, after: Sequence[int], name: str | None, failed: bool, running: Container[int] = ()
+        self, after: Sequence[int], name: str | None, wanted: Wanted, running: Container[int] = ()
     ) -> Page:
         (position, end), indexes = self._positions(), range(STRIDE)
         if name is not None:
@@ -62,7 +62,7 @@ class Queries:
         page: list[Row] = []
         size = 0
         with self._reading():
-            for place, row in self._rows(range(position, end), indexes, failed, running):
+            for place, row in self._rows(range(position, end), indexes, wanted, running):
                 if len(page) == PAGE_ROWS or size > PAGE_BYTES:
                     return Page(page, (place, row.member))
                 page.append(row)
@@ -92,7 +92,7 @@ class Queries:
     def history(self, name: str, running: Container[int] = ()) -> History:
         if len(self.require(name).tasks) != 1:
             raise InputError(f'"{name}" is an array. Name one of its tasks, such as "{name}.0"')
-        (now,) = self.results((), name, failed=False, running=running).rows
+        (now,) = self.results((), name, Wanted.ALL, running).rows
         query = f"SELECT {OUTCOME} FROM history {_WORKER} WHERE task = ? ORDER BY history.rowid"
         earlier = self._db.rows(query, now.task)
         return History(now, [Row(now.line_id, now.members, now.spec, *row) for row in earlier])
@@ -131,9 +131,14 @@ class Queries:
         return row
 
     def _rows(
-        self, positions: range, indexes: range, failed: bool = False, running: Container[int] = ()
+        self,
+        positions: range,
+        indexes: range,
+        wanted: Wanted = Wanted.ALL,
+        running: Container[int] = (),
     ) -> Iterator[tuple[int, Row]]:
         """Each task's position and row. `indexes.start` applies to the first line only."""
+        failed = wanted is Wanted.FAILED
         has_closed = f"SELECT 1 FROM closed c WHERE c.task BETWEEN {_FIRST} AND {_LAST}"
         cursor = self._db.execute(
             f"""SELECT position, line, EXISTS ({has_closed}) AS has_closed, id, count, spec,
@@ -162,11 +167,11 @@ class Queries:
                     break
                 if row.task > rest.start:
                     gap = range(rest.start, row.task)
-                    yield from self._fill(position, row, gap, has_closed, failed, running)
+                    yield from self._fill(position, row, gap, has_closed, wanted, running)
                 yield position, row
                 rest = range(row.task + 1, rest.stop)
             if rest:
-                yield from self._fill(position, row, rest, has_closed, failed, running)
+                yield from self._fill(position, row, rest, has_closed, wanted, running)
 
     def _fill(
         self,
@@ -174,11 +179,13 @@ class Queries:
         line: Row,
         tasks: range,
         has_closed: bool,
-        failed: bool,
+        wanted: Wanted,
         running: Container[int],
     ) -> Iterator[tuple[int, Row]]:
         """Rows for tasks of a line that have no attempt as their result."""
-        head = line.line_id, line.members, line.spec
+        head, failed = (line.line_id, line.members, line.spec), wanted is Wanted.FAILED
+        if wanted is Wanted.ATTEMPTED:
+            tasks = tasks[:1]
 
         def unfinished(span: range) -> Iterator[tuple[int, Row]]:
             for task in () if failed else span:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ..placeholders import for_attempt, member
@@ -72,6 +73,12 @@ class Row(NamedTuple):
             self.host,
             task.columns,
         )
+
+
+class Wanted(IntEnum):
+    ALL = 0
+    FAILED = 1
+    ATTEMPTED = 2  # and the first of each run of other tasks, so that a page takes bounded time
 
 
 class Page(NamedTuple):

@@ -33,6 +33,11 @@ class Store:
     def has_changes(self) -> bool:
         return self._db.has_changes
 
+    @property
+    def is_held_here(self) -> bool:
+        """Whether this thread holds `lock`."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
     def commit(self) -> None:
         self._db.save()
 

@@ -11,7 +11,7 @@ from ..store.database import Database, open_to_read, open_to_write
 from ..store.directory import RunDirectory
 from ..store.lease import Holder, Lease
 from ..store.queries import Queries
-from ..store.rows import Cause, Causes, History, Row
+from ..store.rows import Cause, Causes, History, Row, Wanted
 from ..task import InputError, RunError
 from .keys import Keys, read_keys
 
@@ -45,11 +45,11 @@ class Client:
                 answer = self._ask_database(request)
                 return answer
 
-    def rows(self, names: Sequence[str] = (), failed: bool = False) -> Iterator[Row]:
+    def rows(self, names: Sequence[str] = (), wanted: Wanted = Wanted.ALL) -> Iterator[Row]:
         for name in list[str | None](names) or [None]:
             after: Sequence[int] | None = ()
             while after is not None:
-                rows, after = self.ask(Results(after, name, failed))
+                rows, after = self.ask(Results(after, name, wanted))
                 yield from map(Row._make, rows)
 
     def history(self, name: str) -> History:

@@ -71,6 +71,31 @@ def test_a_file_that_cannot_be_placed_fails_its_task_and_nothing_else(run, name)
     assert run.place("good", {"out": b"2"}).outcome.failure is None and not left_over()
 
 
+def test_a_file_appears_whole_on_another_file_system_too(run, monkeypatch):
+    def replace(source, target, real=os.replace):
+        if os.path.dirname(source) != os.path.dirname(target):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        real(source, target)
+
+    add(run, "a", "b")
+    monkeypatch.setattr(os, "replace", replace)
+    for name in "ab":
+        run.place(name, {"out": name.encode()})
+    assert (Path("out").read_text(), Path("out.task-b").read_text()) == ("a", "b")
+    assert run.notes == ["renamed"] and not left_over()
+
+
+def test_an_attempt_under_an_earlier_masters_loan_keeps_what_it_brought_back(run):
+    add(run, "a")
+    old = run.place("a", {"old": b"1"}).outcome
+    run.store.commit()
+    run.start()
+    add(run, "a")
+    run.place("a", {"new": b"2"}, loan=old.loan + 1)
+    run.store.files.disown([(old.task, old.loan + 1)])
+    assert run.store.files.brought_by(range(old.task, old.task + 1)) == ["new"]
+
+
 def test_a_full_disk_is_not_blamed_on_the_task(run, monkeypatch):
     def replace(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

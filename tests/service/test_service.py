@@ -15,9 +15,11 @@ from harness import lines, until
 from farm import Backend, Local, Master, RunError, Task
 from farm.files.contents import Contents
 from farm.files.placing import Placer
-from farm.requests import AddFile, Results, Timeline
+from farm.requests import AddCalls, AddFile, Results, Timeline
+from farm.service.mailbox import Mailbox
 from farm.store.directory import RunDirectory
 from farm.store.queries import Queries
+from farm.store.rows import Wanted
 from farm.transport.client import Client
 
 
@@ -63,7 +65,12 @@ def test_a_request_that_raises_fails_only_its_asker(farm, monkeypatch, error):
     with Master(run_dir="run.farm") as master:
         client = Client(RunDirectory("run.farm"))
         monkeypatch.setattr(Queries, "results", fail)
-        for request in Results(), Results(failed=True), AddFile("no such file"), Results([1 << 63]):
+        for request in (
+            Results(),
+            Results(wanted=Wanted.FAILED),
+            AddFile("no such file"),
+            Results([1 << 63]),
+        ):
             with pytest.raises(RunError, match="could not answer"):
                 client.ask(request)
         assert_at_work(master, farm)
@@ -96,6 +103,7 @@ def test_a_master_goes_on_after_ctrl_c_in_the_middle_of_a_submit(farm, monkeypat
         assert master.submit(abs, -1).result(60) == 1
         for name, submit in (
             ("farm.service.mailbox.Mailbox.ask", lambda: master.submit(abs, -2)),
+            ("farm.service.adding._Loaded", lambda: master.submit_task(Task("true", id="a"))),
             ("farm.store.lines.LineTable.finish", lambda: master.submit_task(Task("true", id="a"))),
         ):
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -202,6 +210,7 @@ def test_a_huge_array_is_cancelled_and_asked_about_as_ranges(farm):
     status = farm.status()
     assert (status["cancelled"], status["skipped"]) == (100_000_001, 99_999_999)
     assert [farm.why("--id", name)["state"] for name in ("b.7", "b.8")] == ["cancelled", "skipped"]
+    assert farm("output", timeout=60).stdout == ""
     assert os.path.getsize("tasks.jsonl.farm/state.db") < 1 << 20
 
 
@@ -220,6 +229,51 @@ def test_a_callback_that_blocks_or_exits_harms_no_other_future(farm, caplog):
         until(lambda: len(called) == 50)
         go.set()
     assert "SystemExit" in caplog.text
+
+
+def test_a_callback_may_submit_a_follow_up_just_before_the_end(farm):
+    follow_ups = []
+    with Master() as master:
+        held = master.submit_task(Task(farm.hold))
+        held.add_done_callback(lambda _: follow_ups.append(master.submit(abs, -1)))
+        farm.go()
+        held.result()
+    assert [future.result() for future in follow_ups] == [1]
+
+
+@pytest.mark.parametrize("ending", ["master.shutdown(wait=False)", "master.stop()"])
+def test_the_end_of_a_script_waits_for_a_callback(farm, ending):
+    done = farm.python(f"""
+import atexit, farm, threading
+master, began, exiting = farm.Master(), threading.Event(), threading.Event()
+held = master.submit_task(farm.Task("until [ -e go ]; do sleep 0.02; done"))
+held.add_done_callback(lambda _: (began.set(), exiting.wait(), sum(range(10**7)), print("whole")))
+open("go", "w").close()
+began.wait()
+{ending}
+master._service.wait()
+atexit.register(exiting.set)
+""")
+    assert done.stdout == "whole\n"
+
+
+def test_a_signals_handler_may_stop_a_master_in_the_middle_of_a_submit(farm, monkeypatch):
+    def ask(mailbox, request, answer, real=Mailbox.ask):
+        real(mailbox, request, answer)
+        if isinstance(request, AddCalls):
+            master.stop()
+
+    monkeypatch.setattr(Mailbox, "ask", ask)
+    with Master() as master:
+        call = master.submit(abs, 1)
+    assert call.cancelled()
+
+
+def test_a_task_may_share_the_stage_of_a_function(farm):
+    with Master() as master:
+        master.submit(abs, 1).result(60)
+        (stage,) = master.status()["stages"]
+        assert master.submit_task(Task(["true"], stage=stage["stage"])).result(60).ok
 
 
 def test_a_process_that_a_callback_starts_can_be_signalled(farm):

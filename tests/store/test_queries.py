@@ -6,6 +6,7 @@ from farm import InputError
 from farm.store import queries
 from farm.store.attempts import ClosedSpan
 from farm.store.database import open_to_write
+from farm.store.rows import Wanted
 from farm.store.store import Store
 
 
@@ -15,10 +16,10 @@ def close(run, name, indexes, state):
     run.store.attempts.add_closed([ClosedSpan(tasks, state, state, cause)])
 
 
-def states(run, name=None, failed=False):
+def states(run, name=None, wanted=Wanted.ALL):
     found, after = [], ()
     while after is not None:
-        rows, after = run.store.queries.results(after, name, failed)
+        rows, after = run.store.queries.results(after, name, wanted)
         found += [f"{row.id} {row.state}" for row in rows]
     return found
 
@@ -33,7 +34,9 @@ def test_results_ranges_and_waiting_tasks_come_in_order(run, monkeypatch, page):
     close(run, "b", slice(1), "skipped")
     expected = ["waiting", "succeeded", "cancelled", "cancelled", "waiting", "succeeded", "failed"]
     assert states(run) == [*(f"a.{n} {state}" for n, state in enumerate(expected)), "b skipped"]
-    assert states(run, "a.3") == ["a.3 cancelled"] and states(run, failed=True) == ["a.6 failed"]
+    assert states(run, "a.3") == ["a.3 cancelled"] and states(run, wanted=Wanted.FAILED) == [
+        "a.6 failed"
+    ]
 
 
 def test_a_huge_range_is_counted_and_asked_about_as_one(run):
@@ -43,7 +46,8 @@ def test_a_huge_range_is_counted_and_asked_about_as_one(run):
     assert (count, sample.id) == (99_999_999, "a.1")
     assert run.store.queries.history("a.77777777").now.state == "skipped"
     assert run.store.attempts.progress(run.store.lines.find("a").tasks) == (99_999_999, True, 0)
-    assert states(run, failed=True) == []
+    assert states(run, wanted=Wanted.FAILED) == []
+    assert states(run, wanted=Wanted.ATTEMPTED) == ["a.0 waiting"]
 
 
 def test_an_id_that_is_not_text_names_no_task(run):
