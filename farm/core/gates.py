@@ -45,11 +45,12 @@ class Gates:
         self._count_down(gate)
 
     def wait_again(self, stage: Stage) -> None:
-        """If a stage that had ended has new members, its dependents wait for it anew."""
+        """If a stage that had ended has new members, gates that are still shut wait for it anew."""
         if stage.pending and not stage.waiting:
             for wait in stage.dependents:
-                stage.waiting.append(wait)
-                wait.gate.waits += 1
+                if wait.gate.waits:
+                    stage.waiting.append(wait)
+                    wait.gate.waits += 1
 
     def holds_up_others(self, stage: Stage, tasks: Sequence[int]) -> bool:
         if stage.waiting:

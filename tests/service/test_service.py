@@ -274,6 +274,8 @@ def test_a_task_may_share_the_stage_of_a_function(farm):
         master.submit(abs, 1).result(60)
         (stage,) = master.status()["stages"]
         assert master.submit_task(Task(["true"], stage=stage["stage"])).result(60).ok
+        assert master.submit_task(Task(["true"], after=[stage["stage"]])).result(60).ok
+        assert master.submit(abs, 2).result(60) == 2
 
 
 def test_a_process_that_a_callback_starts_can_be_signalled(farm):
