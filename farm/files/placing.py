@@ -8,7 +8,6 @@ import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 from urllib.parse import quote
@@ -72,12 +71,10 @@ class Placer:
     ) -> None:
         self._store, self._run, self._contents = store, run, contents
         self._directory, self._note = directory, note
-        self._real_folder = lru_cache(64)(self._find_real_folder)
         self._claiming = threading.Lock()
 
     def place_all(self, attempts: Iterable[Returned]) -> list[Placed]:
         """Raises only what should stop the run: `OSError` for a disk, and `RunError`."""
-        self._real_folder.cache_clear()
         all_placed, unchanged = [], None
         for returned in attempts:
             placed = self._place_attempt(returned)
@@ -166,7 +163,7 @@ class Placer:
                 raise Refused(f'"{name}" would be written through a symlink. Name it in "outputs"')
         return _Target(path, is_named=False)
 
-    def _find_real_folder(self, path: str) -> str:
+    def _real_folder(self, path: str) -> str:
         return os.path.realpath(os.path.join(self._directory, path))
 
     def _resolve(self, path: str) -> tuple[str, int]:

@@ -65,7 +65,7 @@ class ZeroMQ:
     def send(self, address: Any, message: Frame | bytes) -> None:
         data = message if isinstance(message, bytes) else pack_frame(message)
         self._router.send(address, _MORE)
-        self._router.send(data, _NOBLOCK, copy=len(data) < 65536)
+        self._router.send(data, _NOBLOCK)
 
     def close(self) -> None:
         self._zap.close(linger=0)
