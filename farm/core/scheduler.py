@@ -74,7 +74,7 @@ class Scheduler:
                 work.inputs_found(event.kind, event.has_files)
             case events.ChunksRead(worker, link, chunks):
                 if worker.link is link:
-                    self.pool.send(worker, chunks)
+                    self._sessions.send_alone(worker, chunks)
             case events.UploadWritten(worker, link):
                 if worker.link is link:
                     worker.unwritten.popleft()

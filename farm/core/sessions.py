@@ -1,6 +1,7 @@
 """Each worker's session: which frames count, who has fallen silent, and what is acknowledged."""
 
 from collections.abc import Hashable
+from typing import Any
 
 from ..protocol import Ack, Cancel, Frame, Link, Reset
 from .pool import Pool
@@ -15,7 +16,7 @@ class Sessions:
         self._pool, self.timeout = pool, timeout
         self.clock = 0.0  # runs only while the driver does
         self._peers: dict[Hashable, Worker] = {}
-        self._resets: list[tuple[Hashable, Frame]] = []
+        self._ready_frames: list[tuple[Hashable, Frame]] = []
         self._probed: dict[Worker, float] = {}
 
     def worker_at(self, peer: Hashable) -> Worker | None:
@@ -44,7 +45,12 @@ class Sessions:
         return True
 
     def reset(self, peer: Hashable, session: int) -> None:
-        self._resets.append((peer, Frame(session, 0, [Reset()])))
+        self._ready_frames.append((peer, Frame(session, 0, [Reset()])))
+
+    def send_alone(self, worker: Worker, message: Any) -> None:
+        """In a frame of its own, so that large ones are encrypted, sent and stored in overlap."""
+        if worker.peer is not None:
+            self._ready_frames.append((worker.peer, worker.link.stamp([message])))
 
     def close(self, worker: Worker) -> None:
         self._peers.pop(worker.peer, None)
@@ -68,7 +74,7 @@ class Sessions:
 
     def frames(self) -> list[tuple[Hashable, Frame]]:
         """All that there is to send."""
-        pool, frames, self._resets = self._pool, self._resets, []
+        pool, frames, self._ready_frames = self._pool, self._ready_frames, []
         pace = min(max(0.1, len(pool.workers) / REPORTS_A_SECOND), self.timeout / 4)
         for worker in pool.speaking:
             if worker.peer is not None:
