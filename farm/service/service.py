@@ -33,6 +33,8 @@ from .notes import Notes
 
 T = TypeVar("T")
 _SPARE_DESCRIPTORS = 40
+# With this many workers, reports are gathered for a moment, so that several share a commit.
+_CROWD, _GATHER_SECONDS = 1000, 0.01
 _FULL = errno.ENOSPC, errno.EDQUOT
 
 
@@ -247,6 +249,8 @@ class Service:
                 poller.register(descriptor, select.POLLIN)
         try:
             while (due := self._step()) is not None:
+                if len(self._loop.scheduler.pool.workers) >= _CROWD and due > time.monotonic():
+                    time.sleep(_GATHER_SECONDS)
                 milliseconds = ceil(max(0, due - time.monotonic()) * 1000)
                 readable = dict(poller.poll(milliseconds))
                 self._bell.silence(self._bell.descriptor in readable)
